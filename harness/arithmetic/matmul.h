@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "harness/arithmetic/profile.h"
+
+namespace amp_regress {
+
+/// Numbers as they lie in memory: `float`s for fp32, 16-bit patterns for fp16 and bf16.
+struct Elements {
+  const void* data = nullptr;
+  Format storage = Format::fp32;
+};
+
+/// A matrix with any strides, zero included, counted in elements.
+struct MatrixView {
+  Elements elements;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+};
+
+/// Where each sum starts.
+enum class Start : std::uint8_t { zero, output };
+
+/// Writes `a` times `b` to the dense row-major `output`, as values of the accumulator's format.
+/// Each sum runs in index order. Inputs stored wider than `arithmetic.input` are rounded to it.
+/// Safe to call from several threads.
+void matmul(const Arithmetic& arithmetic, const MatrixView& a, const MatrixView& b, float* output,
+            Start start = Start::zero);
+
+}  // namespace amp_regress

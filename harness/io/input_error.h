@@ -1,0 +1,14 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace amp_regress {
+
+/// A bad call, or a file that cannot be read or written: the user can mend it, and the program
+/// exits with status 2. The message names the file, the place and the cause.
+class InputError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace amp_regress
