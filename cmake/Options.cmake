@@ -7,6 +7,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# GNU ld does not escape spaces in its list of inputs, so under such a path every build would relink.
+set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
 
 # Run time is spent in LibTorch and in the kernels, so the rest is compiled for a quick build. This
 # is a global flag because a linked target's options come last, and would override a kernel's -O3.

@@ -1,0 +1,99 @@
+"""Runs clang-tidy in parallel on files that the build compiles with GCC."""
+
+import argparse
+import functools
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypedDict
+
+# GCC is the judge of compiler warnings, and its precompiled headers are of no use to clang.
+GCC_ONLY_FLAGS = {"-Winvalid-pch", "-Werror"}
+
+
+class Command(TypedDict):
+    """An entry of a compile database."""
+
+    directory: str
+    file: str
+    arguments: list[str]
+
+
+@functools.cache
+def standard_library_flags(compiler: str) -> list[str]:
+    """Points clang at the compiler's own headers. It would pick the newest on the machine."""
+
+    def ask(*arguments: str) -> str:
+        return subprocess.check_output([compiler, *arguments], stderr=subprocess.STDOUT, text=True)
+
+    listing = ask("-xc++", "-fsyntax-only", "-v", "/dev/null").splitlines()
+    folders = [line[1:] for line in listing if line.startswith(" /") and Path(line[1:]).is_dir()]
+    flags = [f"-stdlib++-isystem{folder}" for folder in folders if "c++" in Path(folder).parts]
+    if sysroot := ask("-print-sysroot").strip():
+        flags.append(f"--sysroot={sysroot}")
+    return flags
+
+
+def for_clang(arguments: list[str]) -> list[str]:
+    """Drops the precompiled header, so each file must include what it uses, and GCC's flags."""
+    compiler, *rest = arguments
+    kept: list[str] = []
+    for argument in rest:
+        if Path(argument).name == "cmake_pch.hxx" and kept[-1] == "-include":
+            kept.pop()
+        elif argument not in GCC_ONLY_FLAGS:
+            kept.append(argument)
+    return ["clang++", *kept, *standard_library_flags(compiler), "-Wno-unknown-warning-option"]
+
+
+def read_commands(build: Path) -> dict[Path, Command]:
+    """One command per source file: clang-tidy would repeat its work for each further one."""
+    return {
+        Path(entry["file"]).resolve(): Command(
+            directory=entry["directory"],
+            file=entry["file"],
+            arguments=for_clang(shlex.split(entry["command"])),
+        )
+        for entry in json.loads((build / "compile_commands.json").read_text())
+    }
+
+
+def is_clean(clang_tidy: str, database: str, source: Path) -> bool:
+    result = subprocess.run(
+        [clang_tidy, "--quiet", "-p", database, source],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    if result.returncode != 0:
+        print(result.stdout or f"{source}: clang-tidy crashed\n", end="", flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clang-tidy", required=True)
+    parser.add_argument("--build", type=Path, required=True)
+    parser.add_argument("--jobs", type=int, required=True)
+    parser.add_argument("sources", type=Path, nargs="+")
+    options = parser.parse_args()
+
+    commands = read_commands(options.build)
+    sources = [source.resolve() for source in options.sources]
+    unbuilt = [source for source in sources if source not in commands]
+    for source in unbuilt:
+        print(f"{source}: no CMake target compiles this file")
+    built = [source for source in sources if source in commands]
+
+    with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(options.jobs) as pool:
+        Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
+        clean = list(pool.map(functools.partial(is_clean, options.clang_tidy, database), built))
+    return 0 if all(clean) and not unbuilt else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,14 @@
+# The Python tests' dependencies. They get an environment of their own so that they cannot move the
+# build's pins. Keep in step with test.txt.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - numpy
+  - pytest
+  - safetensors
+  - pytorch=2.10.0=cpu_mkl*_103
+  - torchvision=0.25.0=cpu*
+  - mkl=2025.3.1
+  - sleef=3.9.0
