@@ -30,8 +30,9 @@ struct ConvolutionShape {
 void convolve(const Arithmetic& arithmetic, const ConvolutionShape& shape, Elements input,
               Elements weight, float* output);
 
-/// Sums by output channel, then kernel position. This is also a transposed convolution's forward
-/// pass.
+/// Sums by output channel, then kernel position. Kernel positions that the stride keeps from ever
+/// meeting an input position take no place in its sum. This is also a transposed convolution's
+/// forward pass.
 void convolve_input_gradient(const Arithmetic& arithmetic, const ConvolutionShape& shape,
                              Elements output_gradient, Elements weight, float* input_gradient);
 

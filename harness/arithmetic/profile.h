@@ -15,8 +15,8 @@ namespace amp_regress {
 struct Arithmetic {
   Format input = Format::fp32;
   Format accumulator = Format::fp32;
-  int block_size = 0;       ///< Products per Tensor Core block; 0 for a chain of fused multiply-adds.
-  int fraction_bits = 0;    ///< F: bits kept below a block's largest exponent.
+  int block_size = 0;     ///< Products per Tensor Core block; 0 for a chain of fused multiply-adds.
+  int fraction_bits = 0;  ///< F: bits kept below a block's largest exponent.
   int lowest_exponent = 0;  ///< The lowest value of that exponent, E.
 
   bool operator==(const Arithmetic&) const = default;

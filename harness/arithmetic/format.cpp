@@ -1,0 +1,91 @@
+#include "harness/arithmetic/format.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <limits>
+
+namespace amp_regress {
+namespace {
+
+struct FormatRow {
+  Format format;
+  std::string_view name;
+  Limits limits;
+};
+
+// In the order of the enumeration.
+constexpr std::array<FormatRow, 4> kFormats{{
+    {.format = Format::fp32, .name = "fp32", .limits = {23, -126, 127}},
+    {.format = Format::tf32, .name = "tf32", .limits = {10, -126, 127}},
+    {.format = Format::bf16, .name = "bf16", .limits = {7, -126, 127}},
+    {.format = Format::fp16, .name = "fp16", .limits = {10, -14, 15}},
+}};
+
+constexpr int kDoubleBias = 1023;
+constexpr int kDoubleFractionBits = 52;
+
+double power_of_two(int exponent) {
+  return std::bit_cast<double>(static_cast<std::uint64_t>(exponent + kDoubleBias)
+                               << kDoubleFractionBits);
+}
+
+/// Counts `value` in units of the format's last place, and lets `to_integer` drop the fraction.
+template <typename ToInteger>
+float quantize(Format format, double value, ToInteger to_integer) {
+  if (!std::isfinite(value)) return static_cast<float>(value);
+  const Limits limits = limits_of(format);
+  const double magnitude = std::abs(value);
+  const int exponent =
+      static_cast<int>(std::bit_cast<std::uint64_t>(magnitude) >> kDoubleFractionBits) -
+      kDoubleBias;
+  const int last_place = std::max(exponent, limits.min_exponent) - limits.fraction_bits;
+  double result = to_integer(magnitude * power_of_two(-last_place)) * power_of_two(last_place);
+  if (result >= power_of_two(limits.max_exponent + 1)) {
+    result = std::numeric_limits<double>::infinity();
+  }
+  return static_cast<float>(std::copysign(result, value));
+}
+
+}  // namespace
+
+std::string_view name_of(Format format) { return kFormats[static_cast<std::size_t>(format)].name; }
+
+std::optional<Format> parse_format(std::string_view name) {
+  for (const FormatRow& row : kFormats) {
+    if (row.name == name) return row.format;
+  }
+  return std::nullopt;
+}
+
+Limits limits_of(Format format) { return kFormats[static_cast<std::size_t>(format)].limits; }
+
+float round_to(Format format, double value) {
+  return quantize(format, value, [](double units) { return std::rint(units); });
+}
+
+float truncate_to(Format format, double value) {
+  return quantize(format, value, [](double units) { return std::trunc(units); });
+}
+
+float decode(Format format, std::uint16_t bits) {
+  if (format == Format::bf16) return std::bit_cast<float>(std::uint32_t{bits} << 16);
+  const int field = (bits >> 10) & 0x1f;
+  const int fraction = bits & 0x3ff;
+  double magnitude = 0;
+  if (field == 0x1f) {
+    magnitude = fraction == 0 ? std::numeric_limits<double>::infinity()
+                              : std::numeric_limits<double>::quiet_NaN();
+  } else if (field == 0) {
+    magnitude = fraction * power_of_two(-24);
+  } else {
+    magnitude = (0x400 + fraction) * power_of_two(field - 25);
+  }
+  return static_cast<float>((bits & 0x8000) != 0 ? -magnitude : magnitude);
+}
+
+bool same_value(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }
+
+}  // namespace amp_regress

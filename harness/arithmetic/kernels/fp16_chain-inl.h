@@ -1,0 +1,73 @@
+// Chains of fused multiply-adds with fp16 sums. Rounding to fp32 and then to fp16 is wrong when the
+// first rounding lands on a tie of the second. Rounding to fp32 "to odd" never does: of the two
+// floats around an inexact result it takes the one whose last bit is set.
+
+HWY_BEFORE_NAMESPACE();
+namespace amp_regress::HWY_NAMESPACE {
+namespace {
+
+#if HWY_TARGET <= HWY_AVX3
+
+template <int kRounding>
+HWY_INLINE Floats directed_mul_add(Floats a, Floats b, Floats c) {
+  return Floats{_mm512_fmadd_round_ps(a.raw, b.raw, c.raw, kRounding | _MM_FROUND_NO_EXC)};
+}
+
+HWY_INLINE Floats fp16_mul_add(Floats a, Floats b, Floats sum) {
+  const Floats below = directed_mul_add<_MM_FROUND_TO_NEG_INF>(a, b, sum);
+  const Floats above = directed_mul_add<_MM_FROUND_TO_POS_INF>(a, b, sum);
+  const auto is_odd = hn::RebindMask(kF32, hn::TestBit(bits_of(below), hn::Set(kI32, 1)));
+  return round_to_fp16(kF32, hn::IfThenElse(is_odd, below, above));
+}
+
+#else
+
+/// `a + b`, rounded to odd, from the exact error of the sum (Knuth's TwoSum).
+HWY_INLINE Floats add_to_odd(Floats a, Floats b) {
+  const Floats sum = hn::Add(a, b);
+  const Floats b_part = hn::Sub(sum, a);
+  const Floats error = hn::Add(hn::Sub(a, hn::Sub(sum, b_part)), hn::Sub(b, b_part));
+  // False for the NaN that an infinite sum leaves.
+  const auto inexact = hn::Gt(hn::Abs(error), hn::Zero(kF32));
+  const Ints toward_zero =
+      hn::Add(bits_of(sum), hn::BroadcastSignBit(bits_of(hn::Xor(sum, error))));
+  return hn::IfThenElse(inexact, from_bits(hn::Or(toward_zero, hn::Set(kI32, 1))), sum);
+}
+
+HWY_INLINE Floats fp16_mul_add(Floats a, Floats b, Floats sum) {
+  const Floats nearest = hn::MulAdd(a, b, sum);
+  const Floats rounded = round_to_fp16(kF32, nearest);
+  // A tie, normal or subnormal, is no fp16 value, and yet its last 12 bits are zero.
+  const auto is_short = hn::Eq(hn::ShiftLeft<20>(bits_of(nearest)), hn::Zero(kI32));
+  const auto may_tie = hn::AndNot(hn::Eq(bits_of(nearest), bits_of(rounded)), is_short);
+  if (HWY_LIKELY(hn::AllFalse(kI32, may_tie))) return rounded;
+  return round_to_fp16(kF32, add_to_odd(hn::Mul(a, b), sum));
+}
+
+#endif
+
+struct Fp16Chain {
+  static constexpr Index kMaxRows = kHas32Registers ? 6 : 2;
+  static constexpr Index kMaxVectors = kHas32Registers ? 2 : 4;
+
+  template <Index kRows, Index kVectors>
+  static HWY_NOINLINE void run(const Part& part) {
+    auto sums = load_sums<kRows, kVectors>(part.sums);
+    for (Index k = 0; k < part.depth; ++k) {
+      AMP_REGRESS_UNROLL for (Index r = 0; r < kRows; ++r) {
+        const Floats left = hn::Set(kF32, part.a[(r * kDepth) + k]);
+        AMP_REGRESS_UNROLL for (Index v = 0; v < kVectors; ++v) {
+          const Floats right = hn::Load(kF32, part.b + (k * kPanelWidth) + (v * kLanes));
+          sums[r][v] = fp16_mul_add(left, right, sums[r][v]);
+        }
+      }
+    }
+    store_sums<kRows, kVectors>(sums, part.sums);
+  }
+};
+
+void fp16_chain(const Tile& tile) { cover<Fp16Chain>(tile); }
+
+}  // namespace
+}  // namespace amp_regress::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,111 @@
+#pragma once
+
+// The inner loops, of which there is one set for each vector target. Nothing outside
+// harness/arithmetic/ and its tests includes this.
+
+#include <cstdint>
+
+#include "harness/arithmetic/matmul.h"
+
+namespace amp_regress {
+
+using Index = std::int64_t;
+
+constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+constexpr Index round_up(Index value, Index multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+constexpr Index size_of(Format storage) {
+  return storage == Format::fp16 || storage == Format::bf16 ? 2 : 4;
+}
+
+inline Elements advance(Elements elements, Index count) {
+  return {.data = static_cast<const char*>(elements.data) + (count * size_of(elements.storage)),
+          .storage = elements.storage};
+}
+
+/// Rows of adjacent floats.
+struct Block {
+  float* data = nullptr;
+  Index stride = 0;
+};
+
+inline constexpr Index kMaxLanes = 16;
+inline constexpr Index kPanelVectors = 4;  ///< Their exponents, as bytes, fill one vector.
+inline constexpr Index kStripRows = 6;     ///< With four vectors each, 24 sums fit in registers.
+inline constexpr Index kDepth = 128;       ///< Keeps a panel within the first-level cache.
+inline constexpr Index kSumStride = 272;   ///< Not a power of two, so rows share no cache set.
+
+/// What a strip or a panel holds. It decides which Tensor Core kernel is exact for it.
+struct ExponentRange {
+  int lowest = 0;   ///< Among the finite values other than zero.
+  int highest = 0;  ///< Likewise.
+  bool finite = true;
+};
+
+/// Part of a matrix, as floats of the input format, padded with zeros. A strip is some rows of the
+/// left operand, `kDepth` apart. A panel is `kPanelVectors` vectors of each row of the right one.
+struct Packed {
+  const float* values = nullptr;
+  std::uint32_t* exponents = nullptr;  ///< Filled by `measure_strip` or `measure_panel`.
+  ExponentRange range;                 ///< Likewise.
+};
+
+/// A strip times a panel, to be added to `sums`.
+struct Tile {
+  Packed strip;
+  Packed panel;
+  float* sums = nullptr;  ///< Rows are `kSumStride` apart.
+  Index rows = 0;         ///< Even, and at most `kStripRows`.
+  Index vectors = 0;      ///< At most `kPanelVectors`.
+  Index depth = 0;        ///< Whole Tensor Core blocks, and at most `kDepth`.
+};
+
+inline constexpr Index kDepthwiseVectors = 2;
+
+/// Chains with one channel in each lane. Every item is `kDepthwiseVectors` vectors, and for each
+/// `i`, `sums[i]` gains `shared[k] * gathered[table[i * sum_stride + k * term_stride]]`, by `k`.
+struct DepthwiseSums {
+  float* sums = nullptr;
+  const float* shared = nullptr;
+  const float* gathered = nullptr;
+  const std::int32_t* table = nullptr;
+  Index sum_count = 0;
+  Index term_count = 0;
+  Index sum_stride = 0;
+  Index term_stride = 0;
+};
+
+inline constexpr Index kSummaryLanes = 32;
+
+/// A running summary. Value `i` goes to lane `i % kSummaryLanes` at every vector width.
+struct SummaryLanes {
+  double squares[kSummaryLanes]{};
+  std::uint32_t largest_bits = 0;
+};
+
+struct Kernels {
+  Index lanes;  ///< Floats in a vector.
+
+  /// Widens rows of adjacent elements to floats, rounded to `format`.
+  void (*convert)(Elements from, Index from_stride, Index rows, Index columns, Format format,
+                  Block to);
+  /// `rows` and `columns` are those of `from`.
+  void (*transpose)(Block from, Index rows, Index columns, Block to);
+
+  void (*measure_strip)(Format format, Index rows, Index depth, Packed& strip);
+  void (*measure_panel)(Format format, Index vectors, Index depth, Packed& panel);
+  void (*multiply)(const Arithmetic& arithmetic, const Tile& tile);
+
+  void (*depthwise)(const DepthwiseSums& work);
+
+  /// Adds `count` values, a multiple of `kSummaryLanes`, and writes their bits with one pattern
+  /// for all NaNs and one for both zeros.
+  void (*summarize)(const float* values, Index count, SummaryLanes& lanes, std::uint32_t* bits);
+};
+
+/// Those of the best target, or of the one given to `use_vector_target`.
+const Kernels& kernels();
+
+}  // namespace amp_regress

@@ -1,0 +1,93 @@
+#include "harness/arithmetic/kernels/scalar.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <span>
+
+#include "harness/arithmetic/reference.h"
+
+namespace amp_regress {
+namespace {
+
+constexpr Index kLanes = 1;
+
+void convert(Elements from, Index from_stride, Index rows, Index columns, Format format, Block to) {
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = 0; column < columns; ++column) {
+      const void* element = advance(from, (row * from_stride) + column).data;
+      const float value = size_of(from.storage) == sizeof(float)
+                              ? *static_cast<const float*>(element)
+                              : decode(from.storage, *static_cast<const std::uint16_t*>(element));
+      to.data[(row * to.stride) + column] = round_to(format, value);
+    }
+  }
+}
+
+void transpose(Block from, Index rows, Index columns, Block to) {
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = 0; column < columns; ++column) {
+      to.data[(column * to.stride) + row] = from.data[(row * from.stride) + column];
+    }
+  }
+}
+
+void measure_nothing(Format /*format*/, Index /*width*/, Index /*depth*/, Packed& /*packed*/) {}
+
+void multiply(const Arithmetic& arithmetic, const Tile& tile) {
+  const auto depth = static_cast<std::size_t>(tile.depth);
+  std::array<float, kDepth> b{};
+  for (Index column = 0; column < tile.vectors * kLanes; ++column) {
+    for (Index k = 0; k < tile.depth; ++k) {
+      b[k] = tile.panel.values[(k * kPanelVectors * kLanes) + column];
+    }
+    for (Index row = 0; row < tile.rows; ++row) {
+      float& sum = tile.sums[(row * kSumStride) + column];
+      sum = reference_dot(arithmetic, {tile.strip.values + (row * kDepth), depth},
+                          std::span(b).first(depth), sum);
+    }
+  }
+}
+
+void depthwise(const DepthwiseSums& work) {
+  constexpr Index kWidth = kDepthwiseVectors * kLanes;
+  for (Index i = 0; i < work.sum_count; ++i) {
+    for (Index k = 0; k < work.term_count; ++k) {
+      const Index item = work.table[(i * work.sum_stride) + (k * work.term_stride)];
+      for (Index lane = 0; lane < kWidth; ++lane) {
+        float& sum = work.sums[(i * kWidth) + lane];
+        sum =
+            std::fma(work.shared[(k * kWidth) + lane], work.gathered[(item * kWidth) + lane], sum);
+      }
+    }
+  }
+}
+
+void summarize(const float* values, Index count, SummaryLanes& lanes, std::uint32_t* bits) {
+  for (Index i = 0; i < count; ++i) {
+    const float value = values[i];
+    lanes.squares[i % kSummaryLanes] += double{value} * double{value};
+    lanes.largest_bits =
+        std::max(lanes.largest_bits, std::bit_cast<std::uint32_t>(std::abs(value)));
+    bits[i] = value == 0 ? 0 : std::bit_cast<std::uint32_t>(value);
+    if (std::isnan(value)) bits[i] = ~std::uint32_t{0};
+  }
+}
+
+}  // namespace
+
+const Kernels& scalar_kernels() {
+  static constexpr Kernels kKernels{.lanes = kLanes,
+                                    .convert = convert,
+                                    .transpose = transpose,
+                                    .measure_strip = measure_nothing,
+                                    .measure_panel = measure_nothing,
+                                    .multiply = multiply,
+                                    .depthwise = depthwise,
+                                    .summarize = summarize};
+  return kKernels;
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,169 @@
+#include "harness/arithmetic/product.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+#include "harness/arithmetic/float_mode.h"
+#include "harness/arithmetic/scratch.h"
+
+namespace amp_regress {
+namespace {
+
+// The sums of one region, and the strips that feed them, stay in the second-level cache.
+constexpr Index kRegionStrips = 44;
+constexpr Index kRegionRows = kRegionStrips * kStripRows;
+constexpr Index kRegionColumns = 256;
+static_assert(std::max({kRegionRows, kRegionColumns, kDepth}) <= kMaxRegionSide);
+static_assert(kRegionColumns <= kSumStride);
+
+struct Buffers {
+  float* sums;
+  float* strips;
+  std::uint32_t* strip_exponents;
+  float* panel;
+  std::uint32_t* panel_exponents;
+};
+
+Buffers thread_buffers() {
+  constexpr Index kSums = kRegionRows * kSumStride;
+  constexpr Index kStrips = kRegionRows * kDepth;
+  constexpr Index kPanelVector = kDepth * kMaxLanes;
+  thread_local Scratch<float> values;
+  thread_local Scratch<std::uint32_t> exponents;
+  float* const floats = values.reserve(kSums + kStrips + (kPanelVectors * kPanelVector));
+  std::uint32_t* const words = exponents.reserve(kStrips + kPanelVector);
+  return {.sums = floats,
+          .strips = floats + kSums,
+          .strip_exponents = words,
+          .panel = floats + kSums + kStrips,
+          .panel_exponents = words + kStrips};
+}
+
+void check(const Arithmetic& arithmetic) {
+  const bool formats_match =
+      arithmetic.accumulator == Format::fp32 ||
+      (arithmetic.accumulator == Format::fp16 && arithmetic.input == Format::fp16);
+  // Within these limits, a block's total is exact in a double.
+  const bool blocks_fit = arithmetic.block_size > 0 && arithmetic.block_size <= kDepth &&
+                          arithmetic.fraction_bits >= 0 && arithmetic.fraction_bits <= 40 &&
+                          arithmetic.lowest_exponent >= -300 && arithmetic.lowest_exponent <= 0;
+  if (!formats_match || (arithmetic.block_size != 0 && !blocks_fit)) {
+    throw std::invalid_argument(fmt::format("cannot compute with {} and lowest exponent {}",
+                                            describe(arithmetic), arithmetic.lowest_exponent));
+  }
+}
+
+/// Zeroes what lies outside the first `rows` and `columns`, up to the padded sizes.
+void pad(Block block, Index rows, Index columns, Index padded_rows, Index padded_columns) {
+  for (Index row = columns == padded_columns ? rows : 0; row < padded_rows; ++row) {
+    float* const line = block.data + (row * block.stride);
+    std::fill(line + (row < rows ? columns : 0), line + padded_columns, 0.0F);
+  }
+}
+
+/// Adds terms `first_term` to `first_term + terms` to each sum of a region.
+void add_terms(const Kernels& vector, const Arithmetic& arithmetic, const Operand& a,
+               const Operand& b, const Region& region, Index first_term, Index terms,
+               const Buffers& buffers) {
+  const bool in_blocks = arithmetic.block_size > 0;
+  const Index depth = in_blocks ? round_up(terms, arithmetic.block_size) : terms;
+  const Index rows = round_up(region.rows, 2);
+  const Index strip_count = ceil_div(rows, kStripRows);
+  const auto rows_of = [&](Index strip) {
+    return std::min(kStripRows, rows - (strip * kStripRows));
+  };
+
+  const Block left{.data = buffers.strips, .stride = kDepth};
+  read(vector, a, {region.first_row, region.rows, first_term, terms}, arithmetic.input, left);
+  pad(left, region.rows, terms, rows, in_blocks ? round_up(depth, vector.lanes) : depth);
+  std::array<Packed, kRegionStrips> strips;
+  for (Index strip = 0; strip < strip_count; ++strip) {
+    strips[strip].values = buffers.strips + (strip * kStripRows * kDepth);
+    strips[strip].exponents = buffers.strip_exponents + (strip * kStripRows * kDepth);
+    if (in_blocks) vector.measure_strip(arithmetic.input, rows_of(strip), depth, strips[strip]);
+  }
+
+  const Block right{.data = buffers.panel, .stride = kPanelVectors * vector.lanes};
+  Tile tile;
+  tile.panel.values = buffers.panel;
+  tile.panel.exponents = buffers.panel_exponents;
+  tile.depth = depth;
+  for (Index column = 0; column < region.columns; column += right.stride) {
+    const Index columns = std::min(right.stride, region.columns - column);
+    tile.vectors = ceil_div(columns, vector.lanes);
+    read(vector, b, {first_term, terms, region.first_column + column, columns}, arithmetic.input,
+         right);
+    pad(right, terms, columns, depth, tile.vectors * vector.lanes);
+    if (in_blocks) vector.measure_panel(arithmetic.input, tile.vectors, depth, tile.panel);
+    for (Index strip = 0; strip < strip_count; ++strip) {
+      tile.strip = strips[strip];
+      tile.rows = rows_of(strip);
+      tile.sums = buffers.sums + (strip * kStripRows * kSumStride) + column;
+      vector.multiply(arithmetic, tile);
+    }
+  }
+}
+
+/// With `b`'s columns along the lanes.
+void multiply_as_given(const Kernels& vector, const Arithmetic& arithmetic, const Operand& a,
+                       const Operand& b, const Result& result, Start start) {
+  const Buffers buffers = thread_buffers();
+  const Block sums{.data = buffers.sums, .stride = kSumStride};
+  const Operand previous{
+      .elements = {.data = result.data}, .layout = result.layout, .transposed = result.transposed};
+  const Index step = kDepth - (kDepth % std::max(arithmetic.block_size, 1));
+  for (Index row = 0; row < a.rows(); row += kRegionRows) {
+    for (Index column = 0; column < b.columns(); column += kRegionColumns) {
+      const Region region{.first_row = row,
+                          .rows = std::min(kRegionRows, a.rows() - row),
+                          .first_column = column,
+                          .columns = std::min(kRegionColumns, b.columns() - column)};
+      if (start == Start::output) read(vector, previous, region, arithmetic.accumulator, sums);
+      pad(sums, start == Start::output ? region.rows : 0, region.columns, round_up(region.rows, 2),
+          round_up(region.columns, vector.lanes));
+      for (Index term = 0; term < a.columns(); term += step) {
+        add_terms(vector, arithmetic, a, b, region, term, std::min(step, a.columns() - term),
+                  buffers);
+      }
+      write(vector, sums, result, region);
+    }
+  }
+}
+
+/// Roughly, in cycles: the arithmetic with its idle lanes, and the transposing.
+double cost_as_given(const Kernels& vector, const Arithmetic& arithmetic, const Operand& a,
+                     const Operand& b, const Result& result) {
+  constexpr double kPerTransposedElement = 0.4;
+  const bool is_native = arithmetic.block_size == 0 && arithmetic.accumulator == Format::fp32;
+  const auto rows = static_cast<double>(round_up(a.rows(), 2));
+  const auto columns = static_cast<double>(b.columns());
+  const auto terms = static_cast<double>(a.columns());
+  const auto vectors = static_cast<double>(ceil_div(b.columns(), vector.lanes));
+  // Each row also pays for its broadcast and its exponents, however few vectors share them.
+  const double per_row = is_native ? (0.5 * vectors) + 0.25 : (2.7 * vectors) + 1;
+  const double transposed = (reads_across(a) ? rows * terms : 0) +
+                            (reads_across(b) ? terms * columns : 0) +
+                            (result.transposed ? rows * columns : 0);
+  return (rows * terms * per_row) + (kPerTransposedElement * transposed);
+}
+
+}  // namespace
+
+void multiply(const Arithmetic& arithmetic, const Operand& a, const Operand& b,
+              const Result& result, Start start) {
+  check(arithmetic);
+  const FloatMode mode(FloatMode::Kind::standard);
+  const Kernels& vector = kernels();
+  // Products commute, so the transposed problem has the same bits.
+  if (cost_as_given(vector, arithmetic, a, b, result) <=
+      cost_as_given(vector, arithmetic, transpose(b), transpose(a), transpose(result))) {
+    multiply_as_given(vector, arithmetic, a, b, result, start);
+  } else {
+    multiply_as_given(vector, arithmetic, transpose(b), transpose(a), transpose(result), start);
+  }
+}
+
+}  // namespace amp_regress

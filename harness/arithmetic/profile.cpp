@@ -1,0 +1,108 @@
+#include "harness/arithmetic/profile.h"
+
+#include <fmt/format.h>
+
+#include <array>
+
+namespace amp_regress {
+namespace {
+
+// Below the exponent of any fp32 running sum, so it never raises E.
+constexpr int kNoLowestExponent = -150;
+
+// The figures are Khattak and Mikaitis's ("Accurate Models of NVIDIA Tensor Cores"), except
+// Turing's, which are MMA-Sim's.
+constexpr TensorCores kVolta{.takes_bf16_and_tf32 = false,
+                             .block_size = 4,
+                             .fraction_bits = 23,
+                             .lowest_exponent_fp32 = kNoLowestExponent,
+                             .lowest_exponent_fp16 = -19};
+constexpr TensorCores kTuring{.takes_bf16_and_tf32 = false,
+                              .block_size = 8,
+                              .fraction_bits = 24,
+                              .lowest_exponent_fp32 = -132,
+                              .lowest_exponent_fp16 = -20};
+constexpr TensorCores kAmpere{.takes_bf16_and_tf32 = true,
+                              .block_size = 8,
+                              .fraction_bits = 24,
+                              .lowest_exponent_fp32 = -132,
+                              .lowest_exponent_fp16 = -20};
+constexpr TensorCores kHopper{.takes_bf16_and_tf32 = true,
+                              .block_size = 16,
+                              .fraction_bits = 25,
+                              .lowest_exponent_fp32 = -133,
+                              .lowest_exponent_fp16 = -21};
+
+constexpr auto kProfiles = std::to_array<Profile>({
+    {"a100", "NVIDIA A100-SXM4-80GB", {8, 0}, kAmpere},
+    {"gtx1660", "NVIDIA GeForce GTX 1660 Ti", {7, 5}, std::nullopt, Format::fp16},
+    {"h100", "NVIDIA H100 80GB HBM3", {9, 0}, kHopper},
+    {"v100", "Tesla V100-SXM2-32GB", {7, 0}, kVolta},
+    {"t4", "Tesla T4", {7, 5}, kTuring},
+    {"ada", "NVIDIA GeForce RTX 4090", {8, 9}, kAmpere},
+    {"b200", "NVIDIA B200", {10, 0}, kHopper},
+});
+
+Arithmetic chain(Format input, Format accumulator) {
+  return {.input = input, .accumulator = accumulator};
+}
+
+/// Empty where the GPU has no Tensor Cores that take `input`.
+std::optional<Arithmetic> blocks(const Profile& profile, Format input, Format accumulator) {
+  if (!profile.tensor_cores || input == Format::fp32) return std::nullopt;
+  const TensorCores& cores = *profile.tensor_cores;
+  if (input != Format::fp16 && !cores.takes_bf16_and_tf32) return std::nullopt;
+  return Arithmetic{.input = input,
+                    .accumulator = accumulator,
+                    .block_size = input == Format::tf32 ? cores.block_size / 2 : cores.block_size,
+                    .fraction_bits = cores.fraction_bits,
+                    .lowest_exponent = accumulator == Format::fp16 ? cores.lowest_exponent_fp16
+                                                                   : cores.lowest_exponent_fp32};
+}
+
+}  // namespace
+
+std::string describe(const Arithmetic& arithmetic) {
+  const std::string method = arithmetic.block_size == 0
+                                 ? "a chain of fused multiply-adds"
+                                 : fmt::format("blocks of {} with {} fraction bits",
+                                               arithmetic.block_size, arithmetic.fraction_bits);
+  return fmt::format("{} inputs, {} sums, {}", name_of(arithmetic.input),
+                     name_of(arithmetic.accumulator), method);
+}
+
+std::span<const Profile> profiles() { return kProfiles; }
+
+const Profile* find_profile(std::string_view name) {
+  for (const Profile& profile : kProfiles) {
+    if (profile.name == name) return &profile;
+  }
+  return nullptr;
+}
+
+bool supports_tf32(const Profile& profile) {
+  return profile.tensor_cores && profile.tensor_cores->takes_bf16_and_tf32;
+}
+
+Arithmetic arithmetic_for(const Profile& profile, Operation operation, Format input) {
+  if (operation != Operation::depthwise_convolution) {
+    const Format accumulator = operation == Operation::convolution && input == Format::fp16
+                                   ? profile.fp16_convolution_accumulator
+                                   : Format::fp32;
+    if (const auto arithmetic = instruction_arithmetic(profile, input, accumulator)) {
+      return *arithmetic;
+    }
+  }
+  return chain(input == Format::tf32 ? Format::fp32 : input, Format::fp32);
+}
+
+std::optional<Arithmetic> instruction_arithmetic(const Profile& profile, Format input,
+                                                 Format accumulator) {
+  const bool sums_in_fp16 = accumulator == Format::fp16 && input == Format::fp16;
+  if (accumulator != Format::fp32 && !sums_in_fp16) return std::nullopt;
+  if (const auto arithmetic = blocks(profile, input, accumulator)) return arithmetic;
+  if (input == Format::tf32) return std::nullopt;
+  return chain(input, accumulator);
+}
+
+}  // namespace amp_regress
