@@ -11,4 +11,10 @@ class InputError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// A file from a later release. It may well be sound, so it is never overwritten.
+class NewerFormatError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 }  // namespace amp_regress

@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.25)
+project(amp_regress VERSION 0.1.0 LANGUAGES CXX)
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(Options)
+include(Dependencies)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+# Scenarios and options are structs whose fields are mostly left at their defaults.
+target_compile_options(amp_regress_options INTERFACE -Wno-missing-field-initializers)
+
+add_subdirectory(harness)
+add_subdirectory(models)
+add_subdirectory(scenarios)
+
+set_source_files_properties(harness/cli/main.cpp harness/cli/gtest_main.cpp PROPERTIES
+  COMPILE_DEFINITIONS "AMP_REGRESS_GOLDEN_FOLDER=\"${PROJECT_SOURCE_DIR}/golden\"")
+
+add_executable(amp_regress harness/cli/main.cpp)
+target_link_libraries(amp_regress PRIVATE amp_regress_cli amp_regress_scenarios)
+
+if(BUILD_TESTING)
+  enable_testing()
+  include(GoogleTest)
+
+  add_executable(scenario_tests harness/cli/gtest_main.cpp)
+  target_link_libraries(scenario_tests PRIVATE amp_regress_cli amp_regress_scenarios GTest::gtest)
+  reuse_torch_header(scenario_tests)
+  gtest_discover_tests(scenario_tests
+    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES LABELS scenario)
+endif()

@@ -1,0 +1,57 @@
+#include <unistd.h>
+
+#include <chrono>
+#include <iostream>
+#include <set>
+
+#include "harness/cli/commands.h"
+#include "harness/io/files.h"
+#include "harness/report/console.h"
+#include "harness/report/output_folder.h"
+
+namespace amp_regress {
+namespace {
+
+int exit_status_of(const RunReport& report) {
+  std::set<std::string> unreadable;
+  bool failed = false;
+  for (const Verdict& cell : report.cells) {
+    failed = failed || cell.status == Status::fail;
+    if (cell.unreadable_golden) unreadable.insert(cell.reasons.back());
+  }
+  for (const std::string& message : unreadable) std::cerr << "amp_regress: " << message << '\n';
+  if (!unreadable.empty()) return exit_bad_input;
+  return failed ? exit_failed : exit_passed;
+}
+
+}  // namespace
+
+int check_cells(const Options& options, const SuiteOptions& suite) {
+  const auto start = std::chrono::steady_clock::now();
+  const std::vector<Cell> cells = select_cells(options.selection);
+  if (options.out) prepare_folder(*options.out);
+  if (!options.seed) warn_of_orphaned_goldens(suite.golden_folder);
+
+  stop_pools_on_signals();
+  SuiteRun run(cells, suite);
+  RunReport report{.seed = options.seed};
+  for (const Cell& cell : cells) {
+    std::optional<Verdict> verdict = run.verdict(cell);
+    report.interrupted = report.interrupted || !verdict;
+    add_verdict(report, cell, verdict.value_or(skipped(cell, "interrupted before it finished")));
+  }
+  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+
+  // The files come first, in case nobody is reading the pipe any more, but an error waits.
+  std::exception_ptr write_error;
+  try {
+    if (options.out) write_output_folder(*options.out, report);
+  } catch (const std::exception&) {
+    write_error = std::current_exception();
+  }
+  print_report(std::cout, report, style_for(STDOUT_FILENO));
+  if (write_error) std::rethrow_exception(write_error);
+  return exit_status_of(report);
+}
+
+}  // namespace amp_regress

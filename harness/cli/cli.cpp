@@ -1,0 +1,62 @@
+#include "harness/cli/cli.h"
+
+#include <fmt/format.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "harness/cli/commands.h"
+#include "harness/device/installation.h"
+#include "harness/io/input_error.h"
+#include "harness/report/folder_diff.h"
+#include "harness/suite/worker.h"
+
+namespace amp_regress {
+namespace {
+
+constexpr int exit_after_signal = 128;  // Plus the signal's number, as a shell reports it.
+
+int list_cells(const Selection& selection) {
+  for (const Cell& cell : select_cells(selection)) std::cout << cell.name().id() << '\n';
+  return exit_passed;
+}
+
+int run_command(const Options& options, const std::filesystem::path& default_golden_folder) {
+  const SuiteOptions suite = suite_options(options, default_golden_folder);
+  switch (options.command) {
+    case Command::check:
+      return check_cells(options, suite);
+    case Command::list:
+      return list_cells(options.selection);
+    case Command::accept:
+      return accept_goldens(options, suite);
+    case Command::run:
+      return run_one_cell(options);
+    case Command::diff:
+      return print_folder_diff(std::cout, options.folders[0], options.folders[1]) ? exit_failed
+                                                                                  : exit_passed;
+    case Command::calibrate:
+      return calibrate_against(options.against);
+  }
+  return exit_bad_input;
+}
+
+}  // namespace
+
+int run_cli(int argc, char** argv, const std::filesystem::path& default_golden_folder) {
+  serve_if_worker();
+  std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit becomes an error, like a full disk.
+  try {
+    const auto options = parse_options(
+        argc, argv, fmt::format("amp_regress {}, LibTorch {}", AMP_REGRESS_VERSION, libtorch_version()));
+    if (!options) return exit_passed;
+    const int status = run_command(*options, default_golden_folder);
+    if (!std::cout.flush()) throw InputError("cannot write to standard output");
+    return stopping_signal() == 0 ? status : exit_after_signal + stopping_signal();
+  } catch (const std::exception& error) {
+    std::cerr << "amp_regress: " << error.what() << '\n';
+    return exit_bad_input;
+  }
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,27 @@
+// Each command returns its exit status, and throws InputError for a bad call or bad input.
+#pragma once
+
+#include "harness/cli/options.h"
+#include "harness/report/run_report.h"
+#include "harness/suite/suite_run.h"
+
+namespace amp_regress {
+
+inline constexpr int exit_passed = 0;
+inline constexpr int exit_failed = 1;
+inline constexpr int exit_bad_input = 2;
+
+int check_cells(const Options& options, const SuiteOptions& suite);
+int accept_goldens(const Options& options, const SuiteOptions& suite);
+int run_one_cell(const Options& options);
+int calibrate_against(const std::string& file);
+
+SuiteOptions suite_options(const Options& options, const std::filesystem::path& default_golden_folder);
+
+void warn(std::string_view message);
+void warn_of_orphaned_goldens(const std::filesystem::path& golden_folder);
+
+/// Adds a cell to the report, with its environment and its scenario's source.
+void add_verdict(RunReport& report, const Cell& cell, Verdict verdict);
+
+}  // namespace amp_regress

@@ -1,0 +1,154 @@
+#include "harness/cli/options.h"
+
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <map>
+
+#include "harness/io/input_error.h"
+
+namespace amp_regress {
+namespace {
+
+constexpr const char* examples = R"(A cell is named scenario/device/precision/guard/scaler.
+
+Examples:
+  amp_regress --all
+  amp_regress --filter 'conv_overflow/*' --emulate gtx1660,h100
+  amp_regress run ect_loss_nan/emu_a100/fp16/none/static --steps 100 --save ect.safetensors
+  amp_regress accept --filter 'ect_loss_nan/*' --emulate all
+
+Exit status: 0 when all passed, 1 when a cell or a comparison failed, 2 for a bad call or bad input.)";
+
+// CLI11 would wrap a negative seed around, read 010 as octal, and let NaN through a range.
+template <typename Number, typename Target>
+CLI::Option* add_number(CLI::App& app, const std::string& name, Target& target, Number least,
+                        Number most, const std::string& help) {
+  const auto read = [&target, name, least, most](const std::string& text) {
+    Number value{};
+    const char* const end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data(), end, value);
+    if (error != std::errc() || stop != end || !(least <= value && value <= most)) {
+      throw InputError(fmt::format("{} takes a {}number from {} to {}, not \"{}\"", name,
+                                   std::is_integral_v<Number> ? "whole " : "", least, most, text));
+    }
+    target = value;
+  };
+  return app.add_option_function<std::string>(name, read, help)
+      ->type_name(std::is_integral_v<Number> ? "N" : "X");
+}
+
+template <typename Target>
+CLI::Option* add_path(CLI::App& app, const std::string& name, Target& target, const char* type,
+                      const std::string& help) {
+  const auto read = [&target, name](const std::string& text) {
+    if (text.empty()) throw InputError(fmt::format("{} needs a path, but got an empty one", name));
+    target = text;
+  };
+  return app.add_option_function<std::string>(name, read, help)->type_name(type);
+}
+
+void add_common_options(CLI::App& app, Options& options) {
+  CLI::Option* const all = app.add_flag("--all", "Select every cell");
+  app.add_option("--filter", options.selection.globs,
+                 "Select the cells whose whole name matches; * crosses /. May be repeated")
+      ->type_name("GLOB")
+      ->allow_extra_args(false)
+      ->excludes(all);
+  app.add_option("--emulate", options.selection.emulate,
+                 "Run on the CPU with these GPUs' arithmetic: a100,gtx1660,... or all")
+      ->type_name("GPUS")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  app.add_option("--device", options.selection.device, "auto, or cuda[:N] to insist on a real GPU")
+      ->type_name("DEVICE");
+  add_number<std::uint64_t>(app, "--seed", options.seed, 0, UINT64_MAX,
+                            "Use another seed, and judge outcomes alone");
+  add_number(app, "--jobs", options.pool.jobs, 1, 4096, "Worker processes; by default one per core");
+  add_number(app, "--timeout", options.pool.timeout, 0.1, 1e9,
+             "Seconds without a step after which a cell has hung; 300 by default");
+  add_path(app, "--out", options.out, "DIR", "Write results.json and the traces here");
+  add_path(app, "--golden", options.golden, "DIR", "Where the goldens are");
+  app.add_flag("--tolerant", options.tolerant,
+               "Compare with goldens as if they came from another environment");
+  add_number(app, "--rounding-variant", options.rounding_variant, 0, 1000,
+             "Round and sum in another, equally valid way; implies --tolerant");
+  app.add_flag("--trace-ops", options.trace_ops, "Also record every op, so that diff can name one")
+      ->needs("--out");
+  app.add_option_function<std::string>(
+         "--torch",
+         [](const std::string&) {
+           throw InputError("--torch needs a rebuild, so give it to the ./amp_regress launcher");
+         },
+         "Build against this LibTorch or Python environment (launcher only)")
+      ->type_name("PATH");
+}
+
+std::map<CLI::App*, Command> add_commands(CLI::App& app, Options& options) {
+  CLI::App* const run = app.add_subcommand("run", "Train one cell, without judging it");
+  run->add_option("cell", options.cell, "The cell's full name")->required();
+  add_number(*run, "--steps", options.steps, 0, 10'000'000, "Counted from the start of training");
+  add_number(*run, "--loss-scale", options.loss_scale, 1e-30, 1e30, "For a static scaler");
+  add_path(*run, "--save", options.save, "FILE", "Write a checkpoint after the last step");
+  add_path(*run, "--resume", options.resume, "FILE", "Continue from a checkpoint");
+
+  CLI::App* const diff = app.add_subcommand("diff", "Show where two output folders first differ");
+  diff->add_option("folders", options.folders, "A and B")->expected(2)->required();
+
+  CLI::App* const calibrate =
+      app.add_subcommand("calibrate", "Check the emulator against captured dot products");
+  add_path(*calibrate, "--against", options.against, "FILE", "A capture file")->required();
+
+  return {{app.add_subcommand("list", "Print the selected cells' names"), Command::list},
+          {app.add_subcommand("accept", "Record the selected cells' goldens"), Command::accept},
+          {run, Command::run},
+          {diff, Command::diff},
+          {calibrate, Command::calibrate}};
+}
+
+// An option that would be silently ignored is a mistake in the call.
+void refuse_misplaced_options(const CLI::App& app, const std::string& command) {
+  static const std::map<std::string, std::vector<std::string>> misplaced{
+      {"accept", {"--seed", "--tolerant", "--rounding-variant", "--trace-ops"}},
+      {"run", {"--all", "--filter", "--tolerant"}},
+      {"diff", {"--all", "--filter", "--emulate", "--seed", "--tolerant", "--out"}},
+      {"calibrate", {"--all", "--filter", "--emulate", "--seed", "--out"}}};
+  const auto found = misplaced.find(command);
+  if (found == misplaced.end()) return;
+  for (const std::string& option : found->second) {
+    if (app.count(option) > 0) throw InputError(fmt::format("{} does not take {}", command, option));
+  }
+}
+
+}  // namespace
+
+std::optional<Options> parse_options(int argc, char** argv, const std::string& version) {
+  Options options;
+  CLI::App app("Reproduces mixed-precision training failures, and keeps them from coming back.",
+               "amp_regress");
+  app.fallthrough()->require_subcommand(0, 1);
+  app.set_version_flag("--version", version);
+  add_common_options(app, options);
+  const std::map<CLI::App*, Command> commands = add_commands(app, options);
+  app.footer(examples);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw InputError(fmt::format("{}\n  see amp_regress --help", error.what()));
+  }
+
+  for (CLI::App* const command : app.get_subcommands()) {
+    options.command = commands.at(command);
+    refuse_misplaced_options(app, command->get_name());
+  }
+  if (options.command == Command::check && app.count("--all") + app.count("--filter") == 0) {
+    throw InputError("say what to run: --all, or --filter GLOB\n  see amp_regress --help");
+  }
+  return options;
+}
+
+}  // namespace amp_regress

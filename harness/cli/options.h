@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/suite/selection.h"
+#include "harness/suite/worker_pool.h"
+
+namespace amp_regress {
+
+enum class Command : std::uint8_t { check, list, accept, run, diff, calibrate };
+
+/// The command line.
+struct Options {
+  Command command = Command::check;
+  Selection selection;
+  PoolOptions pool;
+  std::optional<std::uint64_t> seed;
+  std::optional<std::string> out;
+  std::optional<std::string> golden;
+  bool tolerant = false;
+  int rounding_variant = 0;
+  bool trace_ops = false;
+
+  // run
+  std::string cell;
+  std::optional<int> steps;
+  std::optional<double> loss_scale;
+  std::string save;
+  std::string resume;
+
+  std::vector<std::string> folders;  ///< diff
+  std::string against;               ///< calibrate
+};
+
+/// Prints help or the version and returns nothing where that is all that was asked for. Throws
+/// InputError for a bad call.
+std::optional<Options> parse_options(int argc, char** argv, const std::string& version);
+
+}  // namespace amp_regress

@@ -1,0 +1,117 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+
+#include "harness/cli/commands.h"
+#include "harness/io/digest.h"
+#include "harness/io/files.h"
+#include "harness/io/input_error.h"
+#include "harness/report/console.h"
+#include "harness/report/output_folder.h"
+#include "harness/suite/cells.h"
+
+namespace amp_regress {
+namespace {
+
+// About twenty evenly spaced steps, and those at which something happened.
+void print_steps(const Trace& trace) {
+  const int count = static_cast<int>(trace.steps.size());
+  const int spacing = std::max(1, (count + 19) / 20);
+  const auto first_bad = first_bad_grad_step(trace);
+  std::cout << fmt::format("{:>8} {:>12} {:>12} {:>12} {:>12}\n", "step", "loss", "grad norm",
+                           "grad max", "loss scale");
+  for (int i = 0; i < count; ++i) {
+    const StepRecord& step = trace.steps[i];
+    const bool starts_skipping = step.skipped && (i == 0 || !trace.steps[i - 1].skipped);
+    if (i % spacing != 0 && i != count - 1 && i != first_bad && !starts_skipping) continue;
+    const auto text = [](double value) { return std::isnan(value) ? "nan" : fmt::format("{:.6g}", value); };
+    std::cout << fmt::format("{:>8} {:>12} {:>12} {:>12} {:>12}{}\n", i, text(step.loss),
+                             text(step.grad_norm), text(step.grad_max), text(step.loss_scale),
+                             step.skipped ? "  skipped" : "");
+  }
+}
+
+void print_run(const Verdict& verdict, const Trace& trace, Outcome outcome) {
+  std::cout << fmt::format("{} ({})\n", verdict.name.id(), verdict.emulated ? "emulated" : "real GPU");
+  print_steps(trace);
+  std::vector<std::string> remarks = verdict.notes;
+  remarks.push_back(unemulated_ops_text(trace));
+  remarks.push_back(trace.error.value_or(""));
+  for (const std::string& remark : remarks) {
+    if (!remark.empty()) std::cout << remark << '\n';
+  }
+  std::cout << fmt::format("{}: {} steps, {} skipped, digest {}\n", name_of(outcome),
+                           trace.steps.size(), skipped_steps(trace), to_hex(digest_of(trace)));
+}
+
+Job job_from(const Options& options, const Cell& cell) {
+  Job job = job_for(cell);
+  job.seed = options.seed;
+  job.steps = options.steps;
+  job.rounding_variant = options.rounding_variant;
+  job.resume_file = options.resume;
+  job.save_file = options.save;
+  if (options.trace_ops && options.out) job.op_trace_file = op_trace_file(*options.out, job.cell);
+  if (options.loss_scale && cell.scaler == Scaler::off) {
+    throw InputError("--loss-scale needs a cell whose scaler is static, and this one's is off");
+  }
+  if (options.loss_scale && is_dynamic(cell.scaler)) {
+    warn(fmt::format("the dynamic scaler overrides --loss-scale {}", *options.loss_scale));
+  } else {
+    job.loss_scale = options.loss_scale;
+  }
+  return job;
+}
+
+// The control, as long as the run and from its seed. Null if there is none to measure against.
+const Trace* run_control(WorkerPool& pool, const Cell& cell, const Trace& trace) {
+  Job job = job_for(representative_of(control_of(cell)));
+  job.seed = std::stoull(trace.settings.at("seed"));
+  job.steps = static_cast<int>(trace.steps.size());
+  const JobResult* const result = pool.wait_for(pool.submit(job));
+  const bool is_sound =
+      result != nullptr && result->trace && outcome_of(*result->trace, nullptr) == Outcome::healthy;
+  return is_sound ? &*result->trace : nullptr;
+}
+
+}  // namespace
+
+int run_one_cell(const Options& options) {
+  const Cell cell = find_cell(options.cell, options.selection.device);
+  if (const std::string reason = skip_reason(cell); !reason.empty()) {
+    throw InputError(fmt::format("{} is not run: {}", options.cell, reason));
+  }
+  const Job job = job_from(options, cell);
+  if (options.out) prepare_folder(*options.out);
+  if (!options.save.empty()) prepare_file(options.save);
+
+  stop_pools_on_signals();
+  WorkerPool pool(options.pool);
+  const JobResult* const result = pool.wait_for(pool.submit(job));
+  if (result == nullptr) return exit_failed;
+  std::ranges::for_each(result->warnings, warn);
+  Verdict verdict = unjudged(cell, *result);
+  if (result->trace) {
+    const Trace& trace = *result->trace;
+    Outcome outcome = outcome_of(trace, nullptr);
+    const bool is_control = control_of(cell).name().id() == options.cell && options.resume.empty();
+    if (outcome == Outcome::healthy && !is_control) {
+      outcome = outcome_of(trace, run_control(pool, cell, trace), cell.scenario->divergence_bound);
+      if (stopping_signal() != 0) return exit_failed;
+    }
+    verdict.outcome = outcome;
+    verdict.has_op_trace = options.trace_ops;
+    print_run(verdict, trace, outcome);
+  } else {
+    std::cerr << "amp_regress: " << result->failure << '\n';
+  }
+
+  RunReport report{.seed = options.seed};
+  add_verdict(report, cell, verdict);
+  if (options.out) write_output_folder(*options.out, report);
+  return result->trace ? exit_passed : exit_failed;
+}
+
+}  // namespace amp_regress

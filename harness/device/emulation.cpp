@@ -1,0 +1,75 @@
+#include "harness/device/emulation.h"
+
+#include <ATen/Context.h>
+#include <torch/library.h>
+
+#include <mutex>
+#include <utility>
+
+#include "harness/device/autocast_policy.h"
+#include "harness/device/op_table.h"
+#include "harness/device/tensor_elements.h"
+
+namespace amp_regress {
+namespace {
+
+thread_local Emulation* innermost = nullptr;
+
+// What LibTorch keeps per process and not per thread. It lasts while any emulation does.
+class ProcessSettings {
+ public:
+  ProcessSettings() {
+    // oneDNN picks its kernels by CPU model, so its bits differ between machines.
+    at::globalContext().setUserEnabledMkldnn(false);
+  }
+  ~ProcessSettings() { at::globalContext().setUserEnabledMkldnn(onednn_was_enabled_); }
+  ProcessSettings(const ProcessSettings&) = delete;
+  ProcessSettings& operator=(const ProcessSettings&) = delete;
+
+ private:
+  bool onednn_was_enabled_ = at::globalContext().userEnabledMkldnn();
+  torch::Library autocast_policy_ = register_cuda_autocast_policy();
+  torch::Library fused_ops_ = register_fused_ops();
+};
+
+std::shared_ptr<const void> share_process_settings() {
+  static std::mutex mutex;
+  static std::optional<ProcessSettings> settings;
+  static int users = 0;
+  const std::scoped_lock lock(mutex);
+  if (!settings) settings.emplace();
+  ++users;
+  return {nullptr, [](const void*) {
+            const std::scoped_lock release_lock(mutex);
+            if (--users == 0) settings.reset();
+          }};
+}
+
+bool tf32_is_allowed(Operation operation) {
+  const auto op =
+      operation == Operation::matrix_product ? at::Float32Op::MATMUL : at::Float32Op::CONV;
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, op) ==
+         at::Float32Precision::TF32;
+}
+
+}  // namespace
+
+Emulation::Emulation(const Profile& profile, int rounding_variant)
+    : profile_(profile),
+      rounding_variant_(rounding_variant),
+      process_settings_(share_process_settings()),
+      outer_(std::exchange(innermost, this)) {}
+
+Emulation::~Emulation() {
+  innermost = outer_;
+  if (outer_ != nullptr) outer_->unemulated_ops_.merge(unemulated_ops_);
+}
+
+Emulation* Emulation::current() { return innermost; }
+
+Arithmetic Emulation::arithmetic(Operation operation, at::ScalarType type) const {
+  const bool as_tf32 = type == at::kFloat && tf32_is_allowed(operation);
+  return arithmetic_for(profile_, operation, as_tf32 ? Format::tf32 : storage_of(type));
+}
+
+}  // namespace amp_regress

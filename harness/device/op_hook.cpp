@@ -1,0 +1,64 @@
+#include "harness/device/op_hook.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include <utility>
+
+#include "harness/device/emulation.h"
+#include "harness/device/op_table.h"
+
+namespace amp_regress {
+namespace {
+
+// The one free key between autograd and the backends that sees convolutions whole.
+constexpr c10::DispatchKey hook_key = c10::DispatchKey::Fake;
+
+thread_local const OpObserver* innermost_observer = nullptr;
+thread_local int depth = 0;
+
+void on_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, hook_key);
+  const OpCall call{op, keys & below, *stack};
+  {
+    ++depth;
+    const auto leave = c10::make_scope_exit([] { --depth; });
+    if (Emulation::current() != nullptr && keys.has_backend(c10::BackendComponent::CPUBit)) {
+      run_emulated(call);
+    } else {
+      call.run();
+    }
+  }
+  if (depth == 0 && innermost_observer != nullptr) innermost_observer->notify(call);
+}
+
+c10::DispatchKey registered_hook_key() {
+  static const torch::Library library = [] {
+    torch::Library fallback(torch::Library::IMPL, "_", hook_key, __FILE__, __LINE__);
+    fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&on_op>());
+    return fallback;
+  }();
+  return hook_key;
+}
+
+}  // namespace
+
+OpHook::OpHook() : included_(registered_hook_key()) {}
+
+PlainOps::PlainOps()
+    : excluded_(c10::DispatchKeySet(hook_key) | c10::autocast_dispatch_keyset |
+                c10::autograd_dispatch_keyset_with_ADInplaceOrView) {}
+
+OpObserver::OpObserver(std::function<void(const OpCall&)> after_op)
+    : after_op_(std::move(after_op)), outer_(std::exchange(innermost_observer, this)) {}
+
+OpObserver::~OpObserver() { innermost_observer = outer_; }
+
+void OpObserver::notify(const OpCall& call) const {
+  const PlainOps plain;
+  for (const OpObserver* observer = this; observer != nullptr; observer = observer->outer_) {
+    observer->after_op_(call);
+  }
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <functional>
+
+#include "harness/device/op_call.h"
+
+namespace amp_regress {
+
+/// While one lives, every op of this thread passes through the hook below autograd, forward and
+/// backward. So do the ops that a kernel calls in turn, which is how a matrix product is found
+/// inside any composite op.
+class OpHook {
+ public:
+  OpHook();
+
+ private:
+  c10::impl::IncludeDispatchKeyGuard included_;
+};
+
+/// While one lives, ops go straight to LibTorch's kernels: no hook, autocast or autograd.
+class PlainOps {
+ public:
+  PlainOps();
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard excluded_;
+};
+
+/// Calls back after each op of this thread, but not for the ops inside one. Works on any device.
+class OpObserver {
+ public:
+  explicit OpObserver(std::function<void(const OpCall&)> after_op);
+  ~OpObserver();
+  OpObserver(const OpObserver&) = delete;
+  OpObserver& operator=(const OpObserver&) = delete;
+
+  void notify(const OpCall& call) const;
+
+ private:
+  std::function<void(const OpCall&)> after_op_;
+  const OpObserver* outer_;
+  OpHook hook_;
+};
+
+}  // namespace amp_regress

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "harness/device/device_scope.h"
+#include "harness/suite/scenario.h"
+#include "harness/trace/checkpoint_file.h"
+#include "harness/trace/op_trace.h"
+#include "harness/training/trainer.h"
+
+namespace amp_regress {
+
+struct TrainingPlan {
+  Cell cell;
+  std::uint64_t seed = 0;
+  std::optional<double> loss_scale;  ///< In place of the scenario's static scale.
+  int rounding_variant = 0;
+  std::function<void()> on_step = [] {};  ///< A sign of life.
+};
+
+/// The variants from 1 to this one are the reruns that a tolerance is measured from.
+inline constexpr int tolerance_reruns = 4;
+
+/// A cell in training: its device, its trainer, and its trace so far. An exception from the
+/// scenario's code ends the trace with that error.
+class CellTraining {
+ public:
+  explicit CellTraining(TrainingPlan plan);
+
+  /// Continues from the checkpoint, trace included. Returns any warnings.
+  std::vector<std::string> resume(const Checkpoint& checkpoint);
+
+  /// Trains until the trace has `steps` steps, or has ended. `ops` gets each op, if it is given.
+  void train_to(int steps, OpTrace* ops = nullptr);
+
+  /// Whether an error or a non-finite loss has ended the run.
+  [[nodiscard]] bool has_ended() const;
+
+  /// Empty after an error, which may have left a step half done.
+  [[nodiscard]] std::optional<std::string> checkpoint() const;
+
+  [[nodiscard]] Trace trace() const;
+
+ private:
+  TrainingPlan plan_;
+  DeviceScope device_;
+  std::optional<Trainer> trainer_;
+  Trace trace_;
+};
+
+}  // namespace amp_regress

@@ -1,0 +1,128 @@
+#include "harness/suite/run_job.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+
+#include "harness/io/files.h"
+#include "harness/io/input_error.h"
+#include "harness/suite/cell_training.h"
+#include "harness/suite/selection.h"
+
+namespace amp_regress {
+namespace {
+
+Cell cell_of(const Job& job) {
+  const bool emulated = job.cell.device.starts_with(emulated_prefix);
+  return find_cell(job.cell.id(), emulated ? "auto" : fmt::format("cuda:{}", job.cuda_index));
+}
+
+// The data is drawn from the seed, so a resumed run needs the checkpoint's.
+std::uint64_t seed_for_resuming(const Job& job, const Checkpoint& checkpoint, int steps) {
+  const auto refuse = [&](std::string_view cause) {
+    return InputError(fmt::format("{}: {}", checkpoint.file, cause));
+  };
+  const Trace& trace = checkpoint.trace;
+  if (!trace.id.starts_with(job.cell.scenario + '/')) {
+    throw refuse(fmt::format("a checkpoint of {}, not of {}", trace.id, job.cell.scenario));
+  }
+  if (std::ssize(trace.steps) > steps) {
+    throw refuse(fmt::format("already at step {}, past the {} steps to train; --steps counts from "
+                             "the start of training", trace.steps.size(), steps));
+  }
+  const std::string text = trace.settings.contains("seed") ? trace.settings.at("seed") : "";
+  std::uint64_t seed = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), seed).ec != std::errc()) {
+    throw refuse("its seed is missing");
+  }
+  if (job.seed && *job.seed != seed) {
+    throw refuse(fmt::format("made with seed {}, not {}", seed, *job.seed));
+  }
+  return seed;
+}
+
+struct Midpoint {
+  int step = 0;
+  std::optional<std::string> checkpoint;
+};
+
+void train(const Job& job, TrainingPlan plan, JobResult& result, Midpoint& midpoint) {
+  const int steps = job.steps.value_or(plan.cell.scenario->steps);
+  std::string stored;
+  std::optional<Checkpoint> start;
+  if (!job.resume_file.empty()) {
+    stored = read_file(job.resume_file, checkpoint_size_limit);
+    start = parse_checkpoint(stored, job.resume_file);
+    plan.seed = seed_for_resuming(job, *start, steps);
+  }
+
+  CellTraining training(std::move(plan));
+  if (start) {
+    result.warnings = training.resume(*start);
+    if (training.has_ended()) {
+      result.warnings.push_back(fmt::format(
+          "{} was saved after the loss turned non-finite, so there is nothing to continue",
+          job.resume_file));
+    }
+  }
+  OpTrace ops;
+  OpTrace* const wanted_ops = job.op_trace_file.empty() ? nullptr : &ops;
+  if (job.round_trip) {
+    midpoint.step = steps / 2;
+    training.train_to(midpoint.step, wanted_ops);
+    if (!training.has_ended()) midpoint.checkpoint = training.checkpoint();
+  }
+  training.train_to(steps, wanted_ops);
+  result.trace = training.trace();
+
+  if (wanted_ops != nullptr) write_file(job.op_trace_file, op_trace_text(ops));
+  if (job.save_file.empty()) return;
+  if (const auto checkpoint = training.checkpoint()) {
+    write_file(job.save_file, *checkpoint);
+  } else {
+    result.warnings.push_back(fmt::format("{} was not written, as training threw", job.save_file));
+  }
+}
+
+// A second trainer, built from nothing, continues from the checkpoint's bytes.
+void round_trip(const TrainingPlan& plan, int steps, int steps_reached, Midpoint midpoint,
+                JobResult& result) {
+  if (!midpoint.checkpoint) {  // The run ended in its first half.
+    midpoint.step = steps_reached / 2;
+    CellTraining shorter(plan);
+    shorter.train_to(midpoint.step);
+    midpoint.checkpoint = shorter.checkpoint();
+  }
+  if (!midpoint.checkpoint) return;
+  CellTraining resumed(plan);
+  resumed.resume(parse_checkpoint(*midpoint.checkpoint, "the checkpoint in mid-run"));
+  resumed.train_to(steps);
+  result.resumed = resumed.trace();
+  result.resumed_at = midpoint.step;
+}
+
+}  // namespace
+
+JobResult run_job(const Job& job, const std::function<void()>& on_step) {
+  try {
+    const TrainingPlan plan{.cell = cell_of(job),
+                            .seed = job.seed.value_or(default_seed),
+                            .loss_scale = job.loss_scale,
+                            .rounding_variant = job.rounding_variant,
+                            .on_step = on_step};
+    JobResult result;
+    Midpoint midpoint;
+    train(job, plan, result, midpoint);
+    if (job.round_trip && result.trace) {
+      round_trip(plan, job.steps.value_or(plan.cell.scenario->steps),
+                 static_cast<int>(result.trace->steps.size()), std::move(midpoint), result);
+    }
+    return result;
+  } catch (const InputError& error) {
+    return {.failure = error.what(), .is_bad_input = true};
+  } catch (const std::exception& error) {
+    return {.failure = error.what()};
+  }
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+
+#include "harness/suite/scenario.h"
+#include "harness/suite/worker_pool.h"
+#include "harness/trace/verdict.h"
+
+namespace amp_regress {
+
+struct SuiteOptions {
+  PoolOptions pool;
+  std::filesystem::path golden_folder;
+  bool golden_folder_is_default = true;
+  std::optional<std::uint64_t> seed;  ///< If set, outcomes alone are judged.
+  bool always_tolerant = false;
+  int rounding_variant = 0;
+  std::optional<std::filesystem::path> op_trace_folder;
+};
+
+/// Runs cells and judges them. Cells with the same arithmetic share a run, and each scenario's
+/// control runs once.
+class SuiteRun {
+ public:
+  SuiteRun(const std::vector<Cell>& cells, SuiteOptions options);
+
+  /// Waits for one of the cells, and judges its outcome and its resumed run. Empty if a signal
+  /// stopped the run first.
+  std::optional<Verdict> verdict_without_golden(const Cell& cell);
+
+  /// The same, with the golden compared too.
+  std::optional<Verdict> verdict(const Cell& cell);
+
+  [[nodiscard]] std::filesystem::path golden_file(const Cell& cell) const;
+
+  WorkerPool& pool() { return pool_; }
+
+ private:
+  void submit(const Cell& cell);
+  const JobResult* result_of(const Cell& cell);
+
+  SuiteOptions options_;
+  WorkerPool pool_;
+  std::map<std::string, WorkerPool::Ticket> tickets_;
+};
+
+Job job_for(const Cell& cell);
+
+Verdict skipped(const Cell& cell, const std::string& reason);
+
+/// A verdict with the cell's name, trace, note and failure, and nothing judged yet.
+Verdict unjudged(const Cell& cell, const JobResult& result);
+
+}  // namespace amp_regress

@@ -1,0 +1,47 @@
+#include "harness/trace/outcome.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <span>
+
+namespace amp_regress {
+namespace {
+
+// A dynamic scaler may skip many steps while it finds its scale, so those do not count.
+bool has_stalled(const Trace& trace) {
+  const auto first_taken = std::ranges::find(trace.steps, false, &StepRecord::skipped);
+  if (first_taken == trace.steps.end()) return true;
+  const std::span later(first_taken + 1, trace.steps.end());
+  const auto idle = std::ranges::count_if(
+      later, [](const StepRecord& step) { return step.skipped || !step.changed_weights; });
+  return 4 * idle > std::ssize(later);
+}
+
+}  // namespace
+
+std::string_view name_of(Outcome outcome) {
+  constexpr std::array<std::string_view, 6> names{"error",   "nonfinite_loss", "nonfinite_grads",
+                                                  "stalled", "diverged",       "healthy"};
+  return names.at(static_cast<std::size_t>(outcome));
+}
+
+double final_loss(const Trace& trace) {
+  const auto last = std::span(trace.steps).last(std::min<std::size_t>(10, trace.steps.size()));
+  double sum = 0;
+  for (const StepRecord& step : last) sum += step.loss;
+  return sum / static_cast<double>(last.size());
+}
+
+Outcome outcome_of(const Trace& trace, const Trace* control, double bound) {
+  if (trace.error) return Outcome::error;
+  if (first_bad_loss_step(trace)) return Outcome::nonfinite_loss;
+  if (first_bad_grad_step(trace)) return Outcome::nonfinite_grads;
+  if (has_stalled(trace)) return Outcome::stalled;
+  if (control == nullptr) return Outcome::healthy;
+  const double reference = final_loss(*control);
+  const bool is_close = std::abs(final_loss(trace) - reference) <= bound * std::abs(reference);
+  return is_close ? Outcome::healthy : Outcome::diverged;
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,135 @@
+#include "harness/trace/verdict.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <array>
+
+#include "harness/io/input_error.h"
+#include "harness/trace/comparison.h"
+
+namespace amp_regress {
+namespace {
+
+// A real GPU has kernels that add in no fixed order, so two runs of one cell can differ.
+constexpr double real_gpu_resume_bound = 0.01;
+
+std::string evidence_for(Outcome outcome, const Trace& trace, const Trace* control) {
+  if (trace.error) return *trace.error;
+  if (const auto step = first_bad_loss_step(trace)) return fmt::format("at step {}", *step);
+  if (const auto step = first_bad_grad_step(trace)) return fmt::format("from step {}", *step);
+  if (outcome == Outcome::stalled || control == nullptr) {
+    return fmt::format("{} of {} steps skipped", skipped_steps(trace), trace.steps.size());
+  }
+  return fmt::format("final loss {:.4g}, control {:.4g}", final_loss(trace), final_loss(*control));
+}
+
+Match compare_tolerantly(Verdict& verdict, const Trace& trace, const Golden& golden) {
+  if (const auto difference = first_difference(trace, golden.trace, golden.tolerance)) {
+    verdict.fail(describe(*difference, "golden"));
+    return Match::mismatch;
+  }
+  const std::vector<int> chaotic = chaotic_steps(golden.trace, golden.tolerance);
+  if (!chaotic.empty()) {
+    verdict.notes.push_back(fmt::format(
+        "too chaotic to compare numbers at {} of {} steps, from step {}; there it is held to its "
+        "outcome and events",
+        chaotic.size(), golden.trace.steps.size(), chaotic.front()));
+  }
+  return Match::within_tolerance;
+}
+
+Match compare(Verdict& verdict, const Trace& trace, const Golden& golden, bool always_tolerant) {
+  const auto settings = changes_between(golden.trace.settings, trace.settings);
+  if (!settings.empty()) {
+    verdict.fail(fmt::format("the golden is stale, made from other settings: {}",
+                             fmt::join(settings, ", ")));
+    return Match::mismatch;
+  }
+  const auto difference = first_difference(trace, golden.trace);
+  if (!difference) return Match::exact;
+
+  const auto changes = changes_between(golden.trace.environment, trace.environment);
+  Match match = Match::mismatch;
+  // Not every kernel of a real GPU repeats its own bits.
+  if (changes.empty() && verdict.emulated && !always_tolerant) {
+    verdict.fail(describe(*difference, "golden"));
+  } else {
+    match = compare_tolerantly(verdict, trace, golden);
+  }
+  if (match == Match::mismatch) {
+    verdict.fail(changes.empty() ? "the environment is the same as the golden's"
+                                 : fmt::format("the environment changed since the golden: {}",
+                                               fmt::join(changes, ", ")));
+  }
+  return match;
+}
+
+}  // namespace
+
+std::string_view name_of(Status status) {
+  return std::array{"pass", "fail", "skip"}.at(static_cast<std::size_t>(status));
+}
+
+std::string_view name_of(Match match) {
+  return std::array{"exact", "within_tolerance", "mismatch", "missing"}.at(
+      static_cast<std::size_t>(match));
+}
+
+void Verdict::fail(std::string reason) {
+  status = Status::fail;
+  reasons.push_back(std::move(reason));
+}
+
+void judge_outcome(Verdict& verdict, const Trace& trace, const Trace* control, double bound) {
+  const Outcome outcome = outcome_of(trace, control, bound);
+  verdict.outcome = outcome;
+  if (outcome == Outcome::healthy && control == nullptr) {
+    return verdict.fail("its control, fp32/none/off, broke down, so divergence cannot be judged");
+  }
+  if (!verdict.expected || outcome == *verdict.expected) return;
+  verdict.fail(fmt::format("{}expected {}, got {} ({})",
+                           outcome == Outcome::healthy ? "the failure did not reproduce: " : "",
+                           name_of(*verdict.expected), name_of(outcome),
+                           evidence_for(outcome, trace, control)));
+}
+
+void judge_golden(Verdict& verdict, const Trace& trace, const std::filesystem::path& file,
+                  bool always_tolerant) {
+  std::optional<Golden> golden;
+  try {
+    golden = load_golden(file);
+  } catch (const InputError& error) {
+    verdict.golden = Match::mismatch;
+    verdict.unreadable_golden = true;
+    verdict.fail(error.what());
+    return;
+  }
+  if (!golden) {
+    verdict.golden = Match::missing;
+    if (verdict.emulated) verdict.fail(fmt::format("no golden: {} is missing", file.string()));
+    return;
+  }
+  verdict.golden = compare(verdict, trace, *golden, always_tolerant);
+  if (golden->altered) {
+    verdict.golden = Match::mismatch;
+    verdict.fail(fmt::format("{}: altered since accept wrote it: it does not match its checksum",
+                             file.string()));
+  }
+}
+
+void judge_resume(Verdict& verdict, const Trace& trace, const Trace& resumed, int step) {
+  const auto difference = first_difference(resumed, trace);
+  if (!difference) {
+    verdict.resume = Match::exact;
+  } else if (!verdict.emulated &&
+             !first_difference(resumed, trace, uniform_tolerance(trace, real_gpu_resume_bound))) {
+    verdict.resume = Match::within_tolerance;
+  } else {
+    verdict.resume = Match::mismatch;
+    verdict.fail(fmt::format("resumed from a checkpoint at step {}, {}", step,
+                             describe(*difference, "the uninterrupted run")));
+  }
+}
+
+}  // namespace amp_regress

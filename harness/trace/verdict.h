@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/trace/cell_name.h"
+#include "harness/trace/golden.h"
+#include "harness/trace/outcome.h"
+
+namespace amp_regress {
+
+enum class Status : std::uint8_t { pass, fail, skip };
+enum class Match : std::uint8_t { exact, within_tolerance, mismatch, missing };
+
+std::string_view name_of(Status status);
+std::string_view name_of(Match match);
+
+/// All that is known of one cell. What was not run or not checked is empty.
+struct Verdict {
+  CellName name;
+  bool emulated = true;
+  Status status = Status::pass;
+  std::optional<Outcome> expected;
+  std::optional<Outcome> outcome;
+  std::optional<Match> golden;
+  std::optional<Match> resume;
+  std::optional<Trace> trace;
+  std::vector<std::string> reasons;  ///< Why it failed or was skipped.
+  std::vector<std::string> notes;
+  std::vector<std::string> next_commands;  ///< What to type after a failure, each with a label.
+  bool unreadable_golden = false;
+  bool has_op_trace = false;
+
+  void fail(std::string reason);
+};
+
+/// Sets the outcome, and fails a verdict whose outcome is not the expected one. That includes a
+/// failure that has stopped reproducing, and a run that looks healthy but has no control to prove it.
+void judge_outcome(Verdict& verdict, const Trace& trace, const Trace* control, double bound);
+
+/// Bit for bit where the golden comes from the same environment, unless `always_tolerant`; else
+/// within its tolerance. A real GPU may lack a golden, and an emulated one may not.
+void judge_golden(Verdict& verdict, const Trace& trace, const std::filesystem::path& file,
+                  bool always_tolerant);
+
+/// `resumed` went through a checkpoint at `step`, and must continue like `trace`.
+void judge_resume(Verdict& verdict, const Trace& trace, const Trace& resumed, int step);
+
+}  // namespace amp_regress

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "harness/trace/checkpoint_file.h"
+#include "harness/training/trainer.h"
+
+namespace amp_regress {
+
+/// The bytes of a checkpoint: a trainer's state, and the trace that led to it.
+std::string save_checkpoint(State state, const Trace& trace);
+
+/// Puts the checkpoint's state into `trainer`, and returns any warnings. A scaler whose state is
+/// absent starts afresh; any other missing or misshapen tensor is an InputError.
+std::vector<std::string> load_checkpoint(Trainer& trainer, const Checkpoint& checkpoint);
+
+}  // namespace amp_regress

@@ -1,0 +1,52 @@
+#include "harness/training/grad_scaler.h"
+
+#include <ATen/ATen.h>
+
+#include <map>
+#include <vector>
+
+namespace amp_regress {
+
+GradScaler::GradScaler(at::Device device, const GradScalerOptions& options)
+    : scale_(at::full({}, options.init_scale, at::device(device).dtype(at::kFloat))),
+      growth_factor_(at::full({}, options.growth_factor, at::kDouble)),
+      backoff_factor_(at::full({}, options.backoff_factor, at::kDouble)),
+      growth_interval_(at::full({}, options.growth_interval, at::kLong)),
+      growth_tracker_(at::zeros({}, at::device(device).dtype(at::kInt))),
+      found_overflow_(at::zeros_like(scale_)) {
+  TORCH_CHECK(options.growth_factor > 1 && options.backoff_factor < 1,
+              "GradScaler needs a growth factor above 1 and a backoff factor below 1, but got ",
+              options.growth_factor, " and ", options.backoff_factor);
+}
+
+void GradScaler::unscale(at::TensorList gradients) {
+  TORCH_CHECK(!unscaled_, "GradScaler has already unscaled these gradients since its last update");
+  std::map<at::ScalarType, std::vector<at::Tensor>> by_type;
+  for (const at::Tensor& gradient : gradients) by_type[gradient.scalar_type()].push_back(gradient);
+  TORCH_CHECK(!by_type.contains(at::kHalf),
+              "GradScaler cannot unscale fp16 gradients; keep trainable parameters in fp32");
+  const at::Tensor inverse = scale_.to(at::kDouble).reciprocal().to(at::kFloat);
+  for (const auto& [type, group] : by_type) {
+    at::_amp_foreach_non_finite_check_and_unscale_(group, found_overflow_, inverse);
+  }
+  unscaled_ = true;
+}
+
+bool GradScaler::found_overflow() const { return found_overflow_.item<float>() != 0; }
+
+void GradScaler::update() {
+  at::_amp_update_scale_(scale_, growth_tracker_, found_overflow_, growth_factor_.item<double>(),
+                         backoff_factor_.item<double>(), growth_interval_.item<std::int64_t>());
+  found_overflow_.zero_();
+  unscaled_ = false;
+}
+
+State GradScaler::state() const {
+  return {{"scale", scale_},
+          {"growth_factor", growth_factor_},
+          {"backoff_factor", backoff_factor_},
+          {"growth_interval", growth_interval_},
+          {"_growth_tracker", growth_tracker_}};
+}
+
+}  // namespace amp_regress

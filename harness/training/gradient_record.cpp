@@ -1,0 +1,53 @@
+#include "harness/training/gradient_record.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "harness/io/digest.h"
+#include "harness/training/tensor_summary.h"
+
+namespace amp_regress {
+namespace {
+
+// The digest holds the exact bits, so these numbers only have to be readable.
+double seven_digits(double value) { return std::strtod(fmt::format("{:.6e}", value).c_str(), nullptr); }
+
+}  // namespace
+
+double shortest_decimal(float value) { return std::strtod(fmt::to_string(value).c_str(), nullptr); }
+
+GradientRecorder::GradientRecorder(const torch::nn::Module& model) {
+  for (const auto& parameter : model.named_parameters()) {
+    const std::string module = parameter.key().substr(0, parameter.key().find('.'));
+    if (modules_.empty() || modules_.back() != module) modules_.push_back(module);
+    parameters_.emplace_back(parameter.value(), modules_.size() - 1);
+  }
+}
+
+void GradientRecorder::record(StepRecord& step) const {
+  std::vector<double> module_squares(modules_.size());
+  std::vector<std::uint64_t> digests;
+  double squares = 0;
+  double largest = 0;
+  for (const auto& [parameter, module] : parameters_) {
+    const Summary summary = parameter.grad().defined() ? summary_of(parameter.grad()) : Summary();
+    module_squares[module] += summary.sum_of_squares;
+    squares += summary.sum_of_squares;
+    if (std::isnan(summary.largest) || summary.largest > largest) largest = summary.largest;
+    digests.push_back(summary.digest);
+  }
+  // A dynamic scale can back off all the way to zero.
+  const double scale = step.loss_scale > 0 ? step.loss_scale : 1;
+  step.grad_norm = seven_digits(std::sqrt(squares) / scale);
+  step.grad_max = seven_digits(largest / scale);
+  step.module_norms.clear();
+  for (const double sum : module_squares) {
+    step.module_norms.push_back(seven_digits(std::sqrt(sum) / scale));
+  }
+  step.digest = digest_of(digests);
+}
+
+}  // namespace amp_regress

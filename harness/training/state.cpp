@@ -1,0 +1,26 @@
+#include "harness/training/state.h"
+
+#include <vector>
+
+#include "harness/io/digest.h"
+#include "harness/training/tensor_summary.h"
+
+namespace amp_regress {
+
+void add_state(State& state, const std::string& prefix, const State& part) {
+  const std::string start = prefix + '.';
+  for (const auto& [name, tensor] : part) state.emplace(start + name, tensor);
+}
+
+std::uint64_t digest_of(const State& state) {
+  std::vector<std::uint64_t> words;
+  for (const auto& [name, tensor] : state) {
+    words.push_back(digest_of(name));
+    const bool fits_fp32 = tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
+    words.push_back(fits_fp32 ? summary_of(tensor).digest
+                              : digest_of(bytes_of(tensor.cpu().contiguous())));
+  }
+  return digest_of(words);
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,3 @@
+add_library(amp_regress_models STATIC denoiser.cpp efficientnet.cpp layers.cpp small_networks.cpp)
+target_link_libraries(amp_regress_models PUBLIC amp_regress_training)
+reuse_torch_header(amp_regress_models)

@@ -1,0 +1,5 @@
+# A new file here is a new scenario. They are objects, since a linker would drop them from a library.
+file(GLOB scenario_files CONFIGURE_DEPENDS *.cpp)
+add_library(amp_regress_scenarios OBJECT ${scenario_files})
+target_link_libraries(amp_regress_scenarios PUBLIC amp_regress_suite amp_regress_models)
+reuse_torch_header(amp_regress_scenarios)

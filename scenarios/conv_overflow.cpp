@@ -1,0 +1,61 @@
+// A 3x3 convolution over 512 channels sums 4,608 products. Without Tensor Cores the running sum is
+// fp16, and passes 65,504 although the result would fit.
+#include <ATen/ATen.h>
+
+#include "harness/suite/scenario.h"
+#include "harness/training/guards.h"
+#include "models/small_networks.h"
+
+namespace amp_regress {
+namespace {
+
+using namespace scenario_terms;
+
+constexpr std::int64_t channels = 512;
+constexpr std::int64_t side = 4;
+
+const Guard auto_dtype{.name = "auto_dtype",
+                       .precision = [](Precision, const Gpu& gpu) { return mixed_precision_for(gpu); }};
+
+// Independent random weights keep the running sum near the result. These filters subtract one half
+// of the channels from the other, so it climbs to about twice the limit before it comes back.
+Task decoder_with_cancelling_filters(const Setup& setup) {
+  const auto network = std::make_shared<models::MaskDecoder>(channels, setup.random);
+  const at::Tensor weight = network->conv->weight.detach();
+  weight.copy_(setup.random.normal(weight.sizes(), 0, 0.02));
+  weight.slice(1, 0, channels / 2).add_(0.06);
+  weight.slice(1, channels / 2).sub_(0.06);
+
+  const at::Tensor features = setup.random.normal({2, channels, side, side}, 1000, 100);
+  const at::Tensor masks = setup.random.bernoulli({2, 1, side, side}, 0.5);
+  const auto loss = [network, features, masks](const MicroBatch& batch) {
+    const Autocast amp = batch.autocast();
+    return at::binary_cross_entropy_with_logits(network->forward(features.to(batch.device)),
+                                                masks.to(batch.device));
+  };
+  return {.model = network,
+          .loss = loss,
+          .optimizer = {.algorithm = Algorithm::adamw, .learning_rate = 1e-5, .weight_decay = 0.01}};
+}
+
+const RegisteredScenario scenario{{
+    .name = "conv_overflow",
+    .source = "https://github.com/computational-cell-analytics/micro-sam/pull/1234",
+    .gpus = {"gtx1660", "a100"},
+    .guards = {none, auto_dtype},
+    .steps = 6,
+    .task = decoder_with_cancelling_filters,
+    .expect =
+        [](const Cell& cell) {
+          const bool sums_in_fp16 = cell.precision == fp16 && !cell.gpu.has_tensor_cores;
+          return sums_in_fp16 && cell.guard == none ? nonfinite_loss : healthy;
+        },
+    .skip =
+        [](const Cell& cell) {
+          const bool is_idle = cell.guard == auto_dtype && cell.precision != fp16;
+          return is_idle ? "auto_dtype takes the place of a script's fixed choice of fp16" : "";
+        },
+}};
+
+}  // namespace
+}  // namespace amp_regress
