@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "harness/arithmetic/convolution_layouts.h"
@@ -48,7 +49,9 @@ class Interleaver {
   /// One of `kBuffers`, each with room for any image or filter, and for the padding.
   [[nodiscard]] float* buffer(Index index) const { return buffers_ + (index * buffer_size_); }
 
-  void clear(float* items, Index count) const { std::fill_n(items, count * width(), 0.0F); }
+  void clear(float* items, Index count) const {
+    std::memset(items, 0, count * width() * sizeof(float));
+  }
 
   /// Loads `size` places of one sample, and a zero for the padding. A weight is its own sample 0.
   void load(Elements tensor, Index sample, Index channel, Index size, float* items) const {

@@ -11,7 +11,34 @@
 namespace amp_regress {
 namespace {
 
-/// Columns that lie side by side in the tensor.
+/// Rows a fixed distance apart.
+template <typename T>
+struct Rows {
+  T* data;
+  Index stride;
+};
+
+/// Moves of a fixed size, the last overlapping, beat a call of memcpy on rows this short.
+template <typename T, Index kPiece = 32 / sizeof(T)>
+void copy_rows(Rows<const T> from, Index rows, Index length, Rows<T> to) {
+  if constexpr (kPiece > 1) {
+    if (length < kPiece) {
+      copy_rows<T, kPiece / 2>(from, rows, length, to);
+      return;
+    }
+  }
+  const Index last = length - kPiece;
+  for (Index row = 0; row < rows; ++row) {
+    const T* source = from.data + (row * from.stride);
+    T* target = to.data + (row * to.stride);
+    for (Index at = 0; at < last; at += kPiece) {
+      std::memcpy(target + at, source + at, kPiece * sizeof(T));
+    }
+    std::memcpy(target + last, source + last, kPiece * sizeof(T));
+  }
+}
+
+/// Columns that lie side by side in the tensor, or all outside it.
 struct Run {
   Index column;
   Index offset;
@@ -25,62 +52,60 @@ class ColumnMap {
     find_offsets(layout, tap, region.first_column, std::span(offsets_).first(columns_));
     for (Index column = 0; column < columns_;) {
       const Index first = column++;
-      if (offsets_[first] == kOutside) {
-        has_padding_ = true;
-        continue;
-      }
-      while (column < columns_ && offsets_[column] == offsets_[column - 1] + 1) ++column;
+      const Index step = offsets_[first] == kOutside ? 0 : 1;
+      while (column < columns_ && offsets_[column] == offsets_[column - 1] + step) ++column;
       runs_[run_count_++] = {.column = first, .offset = offsets_[first], .length = column - first};
     }
   }
 
   template <typename T>
-  void gather(const T* channel, T* row) const {
-    if (has_short_runs()) {
-      for (Index column = 0; column < columns_; ++column) {
-        const Index offset = offsets_[column];
-        row[column] = offset == kOutside ? T{} : channel[offset];
+  void gather(Rows<const T> channels, Index count, Rows<T> to) const {
+    static constexpr std::array<T, kMaxRegionSide> kZeros{};
+    if (is_scattered()) {
+      for (Index row = 0; row < count; ++row) {
+        const T* source = channels.data + (row * channels.stride);
+        T* target = to.data + (row * to.stride);
+        for (Index column = 0; column < columns_; ++column) {
+          target[column] = offsets_[column] == kOutside ? T{} : source[offsets_[column]];
+        }
       }
       return;
     }
-    if (has_padding_) std::fill_n(row, columns_, T{});
-    for (const Run& run : runs()) copy(channel + run.offset, run.length, row + run.column);
+    for (const Run& run : runs()) {
+      const auto from = run.offset == kOutside
+                            ? Rows<const T>{kZeros.data(), 0}
+                            : Rows<const T>{channels.data + run.offset, channels.stride};
+      copy_rows(from, count, run.length, {to.data + run.column, to.stride});
+    }
   }
 
-  void scatter(const float* row, float* channel) const {
-    if (has_short_runs()) {
-      for (Index column = 0; column < columns_; ++column) channel[offsets_[column]] = row[column];
+  void scatter(Block from, Index count, Rows<float> channels) const {
+    if (is_scattered()) {
+      for (Index row = 0; row < count; ++row) {
+        const float* source = from.data + (row * from.stride);
+        float* target = channels.data + (row * channels.stride);
+        for (Index column = 0; column < columns_; ++column) {
+          target[offsets_[column]] = source[column];
+        }
+      }
       return;
     }
-    for (const Run& run : runs()) copy(row + run.column, run.length, channel + run.offset);
+    for (const Run& run : runs()) {
+      copy_rows<float>({from.data + run.column, from.stride}, count, run.length,
+                       {channels.data + run.offset, channels.stride});
+    }
   }
 
  private:
   [[nodiscard]] std::span<const Run> runs() const { return std::span(runs_).first(run_count_); }
 
-  // Starting a run costs about as much as moving three elements singly.
-  [[nodiscard]] bool has_short_runs() const { return 3 * run_count_ > columns_; }
-
-  /// Moves of a fixed size, the last overlapping, beat a call of memcpy on runs this short.
-  template <typename T, Index kPiece = 32 / sizeof(T)>
-  static void copy(const T* from, Index length, T* to) {
-    if constexpr (kPiece > 1) {
-      if (length < kPiece) {
-        copy<T, kPiece / 2>(from, length, to);
-        return;
-      }
-    }
-    for (Index next = 0; next < length; next += kPiece) {
-      const Index at = std::min(next, length - kPiece);
-      std::memcpy(to + at, from + at, kPiece * sizeof(T));
-    }
-  }
+  /// As with a stride, where most runs are single elements.
+  [[nodiscard]] bool is_scattered() const { return 3 * run_count_ > 2 * columns_; }
 
   std::array<Index, kMaxRegionSide> offsets_;
   std::array<Run, kMaxRegionSide> runs_;
   Index columns_;
   Index run_count_ = 0;
-  bool has_padding_ = false;
 };
 
 Region flip(const Region& region) {
@@ -125,10 +150,10 @@ const T* gather(const void* data, const Layout& layout, const Region& region) {
   const Index taps = volume(layout.taps);
   for (Index first = 0; first < std::min(taps, region.rows); ++first) {
     const ColumnMap map(layout, (region.first_row + first) % taps, region);
-    Index channel = (region.first_row + first) / taps;
-    for (Index row = first; row < region.rows; row += taps, ++channel) {
-      map.gather(tensor + (channel * layout.channel_stride), dense + (row * region.columns));
-    }
+    const Index channel = (region.first_row + first) / taps;
+    map.gather<T>({tensor + (channel * layout.channel_stride), layout.channel_stride},
+                  ceil_div(region.rows - first, taps),
+                  {dense + (first * region.columns), taps * region.columns});
   }
   return dense;
 }
@@ -148,11 +173,15 @@ void read_rows(const Kernels& vector, Elements elements, const Layout& layout, c
 }
 
 void write_rows(Block from, float* data, const Layout& layout, const Region& region) {
-  const ColumnMap map(layout, 0, region);
-  for (Index row = 0; row < region.rows; ++row) {
-    map.scatter(from.data + (row * from.stride),
-                data + ((region.first_row + row) * layout.channel_stride));
+  float* const first_row = data + (region.first_row * layout.channel_stride);
+  if (has_adjacent_columns(layout)) {
+    for (Index row = 0; row < region.rows; ++row) {
+      std::copy_n(from.data + (row * from.stride), region.columns,
+                  first_row + (row * layout.channel_stride) + region.first_column);
+    }
+    return;
   }
+  ColumnMap(layout, 0, region).scatter(from, region.rows, {first_row, layout.channel_stride});
 }
 
 Block staging_for(const Region& region) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <stdexcept>
 
 #include "harness/arithmetic/float_mode.h"
@@ -34,7 +35,7 @@ Buffers thread_buffers() {
   thread_local Scratch<float> values;
   thread_local Scratch<std::uint32_t> exponents;
   float* const floats = values.reserve(kSums + kStrips + (kPanelVectors * kPanelVector));
-  std::uint32_t* const words = exponents.reserve(kStrips + kPanelVector);
+  std::uint32_t* const words = exponents.reserve(kStrips + kPanelVector + kExponentSlack);
   return {.sums = floats,
           .strips = floats + kSums,
           .strip_exponents = words,
@@ -59,8 +60,9 @@ void check(const Arithmetic& arithmetic) {
 /// Zeroes what lies outside the first `rows` and `columns`, up to the padded sizes.
 void pad(Block block, Index rows, Index columns, Index padded_rows, Index padded_columns) {
   for (Index row = columns == padded_columns ? rows : 0; row < padded_rows; ++row) {
-    float* const line = block.data + (row * block.stride);
-    std::fill(line + (row < rows ? columns : 0), line + padded_columns, 0.0F);
+    const Index first = row < rows ? columns : 0;
+    std::memset(block.data + (row * block.stride) + first, 0,
+                (padded_columns - first) * sizeof(float));
   }
 }
 

@@ -13,33 +13,20 @@
 #include "harness/arithmetic/kernels/kernels.h"
 
 namespace amp_regress {
-namespace {
-
-// Small enough to be hashed from the first-level cache. Digests depend on it.
-constexpr Index kChunk = 2048;
-
-}  // namespace
 
 Summary summarize(std::span<const float> values) {
   const FloatMode mode(FloatMode::Kind::standard);
   const Kernels& vector = kernels();
   SummaryLanes lanes;
+  const std::size_t rest = values.size() % kSummaryLanes;
+  vector.summarize(values.data(), static_cast<Index>(values.size() - rest), lanes);
+  std::array<float, kSummaryLanes> padded{};
+  std::ranges::copy(values.last(rest), padded.begin());
+  vector.summarize(padded.data(), kSummaryLanes, lanes);
+
   Summary summary;
-  alignas(64) std::array<std::uint32_t, kChunk> bits;
-  for (Index first = 0; first < std::ssize(values); first += kChunk) {
-    const Index count = std::min(kChunk, std::ssize(values) - first);
-    const Index whole = count - (count % kSummaryLanes);
-    vector.summarize(&values[first], whole, lanes, bits.data());
-    if (whole < count) {
-      std::array<float, kSummaryLanes> padded{};
-      std::copy_n(&values[first + whole], count - whole, padded.begin());
-      vector.summarize(padded.data(), kSummaryLanes, lanes, &bits[whole]);
-    }
-    // Chaining through the seed would make XXH3 derive a new secret for every chunk.
-    const std::array<std::uint64_t, 2> link{
-        summary.digest, XXH3_64bits(bits.data(), static_cast<std::size_t>(count) * sizeof(float))};
-    summary.digest = XXH3_64bits(link.data(), sizeof(link));
-  }
+  // The length tells trailing zeros from the padding.
+  summary.digest = XXH3_64bits_withSeed(lanes.hashes.data(), sizeof(lanes.hashes), values.size());
   for (const double squares : lanes.squares) summary.sum_of_squares += squares;
   summary.largest = std::bit_cast<float>(lanes.largest_bits);
   if (std::isnan(summary.largest)) {

@@ -13,11 +13,15 @@ HWY_INLINE Floats directed_mul_add(Floats a, Floats b, Floats c) {
   return Floats{_mm512_fmadd_round_ps(a.raw, b.raw, c.raw, kRounding | _MM_FROUND_NO_EXC)};
 }
 
-HWY_INLINE Floats fp16_mul_add(Floats a, Floats b, Floats sum) {
-  const Floats below = directed_mul_add<_MM_FROUND_TO_NEG_INF>(a, b, sum);
-  const Floats above = directed_mul_add<_MM_FROUND_TO_POS_INF>(a, b, sum);
-  const auto is_odd = hn::RebindMask(kF32, hn::TestBit(bits_of(below), hn::Set(kI32, 1)));
-  return round_to_fp16(kF32, hn::IfThenElse(is_odd, below, above));
+template <std::size_t kVectors>
+HWY_INLINE void add_products(Floats a, const float* b, std::array<Floats, kVectors>& sums) {
+  AMP_REGRESS_UNROLL for (std::size_t v = 0; v < kVectors; ++v) {
+    const Floats right = hn::Load(kF32, b + (v * kLanes));
+    const Floats below = directed_mul_add<_MM_FROUND_TO_NEG_INF>(a, right, sums[v]);
+    const Floats above = directed_mul_add<_MM_FROUND_TO_POS_INF>(a, right, sums[v]);
+    const auto is_odd = hn::RebindMask(kF32, hn::TestBit(bits_of(below), hn::Set(kI32, 1)));
+    sums[v] = round_to_fp16(kF32, hn::IfThenElse(is_odd, below, above));
+  }
 }
 
 #else
@@ -34,14 +38,26 @@ HWY_INLINE Floats add_to_odd(Floats a, Floats b) {
   return hn::IfThenElse(inexact, from_bits(hn::Or(toward_zero, hn::Set(kI32, 1))), sum);
 }
 
-HWY_INLINE Floats fp16_mul_add(Floats a, Floats b, Floats sum) {
-  const Floats nearest = hn::MulAdd(a, b, sum);
-  const Floats rounded = round_to_fp16(kF32, nearest);
-  // A tie, normal or subnormal, is no fp16 value, and yet its last 12 bits are zero.
-  const auto is_short = hn::Eq(hn::ShiftLeft<20>(bits_of(nearest)), hn::Zero(kI32));
-  const auto may_tie = hn::AndNot(hn::Eq(bits_of(nearest), bits_of(rounded)), is_short);
-  if (HWY_LIKELY(hn::AllFalse(kI32, may_tie))) return rounded;
-  return round_to_fp16(kF32, add_to_odd(hn::Mul(a, b), sum));
+/// Rounding to odd is dear here, so it waits until rounding to nearest may have hit a tie.
+template <std::size_t kVectors>
+HWY_INLINE void add_products(Floats a, const float* b, std::array<Floats, kVectors>& sums) {
+  std::array<Floats, kVectors> rounded;
+  auto least = hn::Set(kU32, 1);
+  AMP_REGRESS_UNROLL for (std::size_t v = 0; v < kVectors; ++v) {
+    const Floats nearest = hn::MulAdd(a, hn::Load(kF32, b + (v * kLanes)), sums[v]);
+    rounded[v] = round_to_fp16(kF32, nearest);
+    // A tie, normal or subnormal, is no fp16 value, and yet its last 12 bits are zero.
+    const Ints is_fp16 = hn::VecFromMask(kI32, hn::Eq(bits_of(nearest), bits_of(rounded[v])));
+    least = hn::Min(least, hn::BitCast(kU32, hn::Or(hn::ShiftLeft<20>(bits_of(nearest)), is_fp16)));
+  }
+  if (HWY_UNLIKELY(!hn::AllFalse(kU32, hn::Eq(least, hn::Zero(kU32))))) {
+    AMP_REGRESS_UNROLL for (std::size_t v = 0; v < kVectors; ++v) {
+      // The product of two fp16 values is exact in a float.
+      const Floats product = hn::Mul(a, hn::Load(kF32, b + (v * kLanes)));
+      rounded[v] = round_to_fp16(kF32, add_to_odd(product, sums[v]));
+    }
+  }
+  AMP_REGRESS_UNROLL for (std::size_t v = 0; v < kVectors; ++v) sums[v] = rounded[v];
 }
 
 #endif
@@ -55,11 +71,7 @@ struct Fp16Chain {
     auto sums = load_sums<kRows, kVectors>(part.sums);
     for (Index k = 0; k < part.depth; ++k) {
       AMP_REGRESS_UNROLL for (Index r = 0; r < kRows; ++r) {
-        const Floats left = hn::Set(kF32, part.a[(r * kDepth) + k]);
-        AMP_REGRESS_UNROLL for (Index v = 0; v < kVectors; ++v) {
-          const Floats right = hn::Load(kF32, part.b + (k * kPanelWidth) + (v * kLanes));
-          sums[r][v] = fp16_mul_add(left, right, sums[r][v]);
-        }
+        add_products(hn::Set(kF32, part.a[(r * kDepth) + k]), part.b + (k * kPanelWidth), sums[r]);
       }
     }
     store_sums<kRows, kVectors>(sums, part.sums);

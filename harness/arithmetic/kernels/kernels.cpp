@@ -30,7 +30,9 @@
 #include "harness/arithmetic/kernels/fp32_chain-inl.h"
 #include "harness/arithmetic/kernels/fp16_chain-inl.h"
 #include "harness/arithmetic/kernels/wide_blocks-inl.h"
+#include "harness/arithmetic/kernels/exponents-inl.h"
 #include "harness/arithmetic/kernels/lean_blocks-inl.h"
+#include "harness/arithmetic/kernels/tensor_core-inl.h"
 #include "harness/arithmetic/kernels/summary-inl.h"
 // clang-format on
 
@@ -40,7 +42,7 @@ namespace {
 
 void multiply(const Arithmetic& arithmetic, const Tile& tile) {
   if (arithmetic.block_size > 0) {
-    if (!try_lean_blocks(arithmetic, tile)) wide_blocks(arithmetic, tile);
+    tensor_core_blocks(arithmetic, tile);
   } else if (arithmetic.accumulator == Format::fp16) {
     fp16_chain(tile);
   } else {

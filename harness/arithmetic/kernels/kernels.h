@@ -3,6 +3,7 @@
 // The inner loops, of which there is one set for each vector target. Nothing outside
 // harness/arithmetic/ and its tests includes this.
 
+#include <array>
 #include <cstdint>
 
 #include "harness/arithmetic/matmul.h"
@@ -36,6 +37,9 @@ inline constexpr Index kPanelVectors = 4;  ///< Their exponents, as bytes, fill 
 inline constexpr Index kStripRows = 6;     ///< With four vectors each, 24 sums fit in registers.
 inline constexpr Index kDepth = 128;       ///< Keeps a panel within the first-level cache.
 inline constexpr Index kSumStride = 272;   ///< Not a power of two, so rows share no cache set.
+
+/// Words past the last exponent of a strip or a panel that a kernel may read, and ignore.
+inline constexpr Index kExponentSlack = 16 * kMaxLanes;
 
 /// What a strip or a panel holds. It decides which Tensor Core kernel is exact for it.
 struct ExponentRange {
@@ -81,9 +85,16 @@ inline constexpr Index kSummaryLanes = 32;
 
 /// A running summary. Value `i` goes to lane `i % kSummaryLanes` at every vector width.
 struct SummaryLanes {
-  double squares[kSummaryLanes]{};
+  std::array<double, kSummaryLanes> squares{};
+  std::array<std::uint32_t, kSummaryLanes> hashes{};
   std::uint32_t largest_bits = 0;
 };
+
+/// A lane's hash takes a value's bits by XXH32's round: multiply, add, rotate, multiply. Each step
+/// can be undone, so changing one value always changes the hash.
+inline constexpr std::uint32_t kHashInputFactor = 0x85ebca77;
+inline constexpr int kHashRotation = 13;
+inline constexpr std::uint32_t kHashStateFactor = 0x9e3779b1;
 
 struct Kernels {
   Index lanes;  ///< Floats in a vector.
@@ -100,9 +111,8 @@ struct Kernels {
 
   void (*depthwise)(const DepthwiseSums& work);
 
-  /// Adds `count` values, a multiple of `kSummaryLanes`, and writes their bits with one pattern
-  /// for all NaNs and one for both zeros.
-  void (*summarize)(const float* values, Index count, SummaryLanes& lanes, std::uint32_t* bits);
+  /// Adds `count` values, a multiple of `kSummaryLanes`. A NaN hashes as all ones, and -0 as 0.
+  void (*summarize)(const float* values, Index count, SummaryLanes& lanes);
 };
 
 /// Those of the best target, or of the one given to `use_vector_target`.

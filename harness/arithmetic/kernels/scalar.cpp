@@ -65,14 +65,16 @@ void depthwise(const DepthwiseSums& work) {
   }
 }
 
-void summarize(const float* values, Index count, SummaryLanes& lanes, std::uint32_t* bits) {
+void summarize(const float* values, Index count, SummaryLanes& lanes) {
   for (Index i = 0; i < count; ++i) {
     const float value = values[i];
     lanes.squares[i % kSummaryLanes] += double{value} * double{value};
     lanes.largest_bits =
         std::max(lanes.largest_bits, std::bit_cast<std::uint32_t>(std::abs(value)));
-    bits[i] = value == 0 ? 0 : std::bit_cast<std::uint32_t>(value);
-    if (std::isnan(value)) bits[i] = ~std::uint32_t{0};
+    std::uint32_t bits = value == 0 ? 0 : std::bit_cast<std::uint32_t>(value);
+    if (std::isnan(value)) bits = ~std::uint32_t{0};
+    std::uint32_t& hash = lanes.hashes[i % kSummaryLanes];
+    hash = std::rotl(hash + (bits * kHashInputFactor), kHashRotation) * kHashStateFactor;
   }
 }
 

@@ -45,6 +45,15 @@ HWY_INLINE Ints truncate(Floats values) {
 #endif
 }
 
+/// Has a value computed by this point. Left alone, GCC puts off a run of integer additions to its
+/// end, and spills their operands.
+template <typename Vector>
+HWY_INLINE Vector pinned(Vector vector) {
+  auto raw = vector.raw;
+  asm volatile("" : "+v"(raw));
+  return Vector{raw};
+}
+
 /// Unspecified for a NaN.
 HWY_INLINE Floats larger_magnitude(Floats a, Floats b) {
 #if HWY_TARGET <= HWY_AVX3
