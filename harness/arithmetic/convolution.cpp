@@ -13,6 +13,8 @@
 namespace amp_regress {
 namespace {
 
+using namespace internal;
+
 void check(const ConvolutionShape& shape) {
   if (shape.groups < 1 || shape.in_channels % shape.groups != 0 ||
       shape.out_channels % shape.groups != 0) {

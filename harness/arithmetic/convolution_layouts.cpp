@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-namespace amp_regress {
+namespace amp_regress::internal {
 namespace {
 
 /// One group's channels of a dense tensor, each as a row.
@@ -87,4 +87,4 @@ std::vector<Phase> input_gradient_phases(const ConvolutionShape& shape) {
   return phases;
 }
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

@@ -6,7 +6,7 @@
 
 #include "harness/arithmetic/layout.h"
 
-namespace amp_regress {
+namespace amp_regress::internal {
 
 /// Rows: input channel and kernel position. Columns: sample and output position.
 Layout input_patches(const ConvolutionShape& shape);
@@ -28,4 +28,4 @@ struct Phase {
 /// Together they hold each input position once.
 std::vector<Phase> input_gradient_phases(const ConvolutionShape& shape);
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

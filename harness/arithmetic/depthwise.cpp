@@ -9,7 +9,7 @@
 #include "harness/arithmetic/float_mode.h"
 #include "harness/arithmetic/scratch.h"
 
-namespace amp_regress {
+namespace amp_regress::internal {
 namespace {
 
 constexpr Index kMaxImage = Index{128} * 128;
@@ -202,4 +202,4 @@ void depthwise_weight_gradient(Format format, const ConvolutionShape& shape,
   }
 }
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

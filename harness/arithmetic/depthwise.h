@@ -5,7 +5,7 @@
 
 #include "harness/arithmetic/convolution.h"
 
-namespace amp_regress {
+namespace amp_regress::internal {
 
 /// True for an fp32 chain with one filter for each channel, on images that are small enough to
 /// hold whole within the bound on scratch memory.
@@ -20,4 +20,4 @@ void depthwise_input_gradient(Format format, const ConvolutionShape& shape,
 void depthwise_weight_gradient(Format format, const ConvolutionShape& shape,
                                Elements output_gradient, Elements input, float* weight_gradient);
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

@@ -2,11 +2,11 @@
 
 #include <cstdint>
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
-namespace amp_regress {
+namespace amp_regress::internal {
 
 /// Sets how this thread's vector unit rounds, until the end of the scope. The compiler may move
 /// arithmetic across the switch, so whatever depends on it belongs in a function that is not
@@ -19,7 +19,7 @@ class FloatMode {
     truncating = 0xff80,  ///< Toward zero. Subnormal results, which are slow, become zero.
   };
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
   explicit FloatMode(Kind kind) : saved_(_mm_getcsr()) {
     // Keeping the exception flags spares the CPU the slow step of raising them again.
     _mm_setcsr(static_cast<unsigned>(kind) | (saved_ & kFlags));
@@ -39,4 +39,4 @@ class FloatMode {
   unsigned saved_ = 0;
 };
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace amp_regress {
+namespace amp_regress::internal {
 namespace {
 
 Extent unflatten(Index flat, const Extent& extent) {
@@ -50,4 +50,4 @@ void find_offsets(const Layout& layout, Index tap, Index first_column, std::span
   }
 }
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

@@ -5,7 +5,7 @@
 #include "harness/arithmetic/convolution.h"
 #include "harness/arithmetic/kernels/kernels.h"
 
-namespace amp_regress {
+namespace amp_regress::internal {
 
 constexpr Index volume(const Extent& extent) { return extent[0] * extent[1] * extent[2]; }
 
@@ -47,4 +47,4 @@ inline constexpr Index kOutside = -1;
 /// `kOutside`.
 void find_offsets(const Layout& layout, Index tap, Index first_column, std::span<Index> offsets);
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

@@ -9,6 +9,8 @@
 namespace amp_regress {
 namespace {
 
+using namespace internal;
+
 Operand operand_of(const MatrixView& view) {
   return {.elements = view.elements,
           .layout = plain_layout(view.rows, view.row_stride, view.columns, view.column_stride)};

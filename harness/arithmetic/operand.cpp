@@ -8,7 +8,7 @@
 
 #include "harness/arithmetic/scratch.h"
 
-namespace amp_regress {
+namespace amp_regress::internal {
 namespace {
 
 /// Rows a fixed distance apart.
@@ -217,4 +217,4 @@ void write(const Kernels& vector, Block from, const Result& result, const Region
   write_rows(staging, result.data, result.layout, stored);
 }
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

@@ -2,7 +2,7 @@
 
 #include "harness/arithmetic/layout.h"
 
-namespace amp_regress {
+namespace amp_regress::internal {
 
 /// A matrix to be read: what `layout` describes, or its transpose.
 struct Operand {
@@ -46,4 +46,4 @@ void read(const Kernels& vector, const Operand& operand, const Region& region, F
 
 void write(const Kernels& vector, Block from, const Result& result, const Region& region);
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

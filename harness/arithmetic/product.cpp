@@ -10,7 +10,7 @@
 #include "harness/arithmetic/float_mode.h"
 #include "harness/arithmetic/scratch.h"
 
-namespace amp_regress {
+namespace amp_regress::internal {
 namespace {
 
 // The sums of one region, and the strips that feed them, stay in the second-level cache.
@@ -168,4 +168,4 @@ void multiply(const Arithmetic& arithmetic, const Operand& a, const Operand& b,
   }
 }
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

@@ -8,7 +8,7 @@
 #include <new>
 #include <utility>
 
-namespace amp_regress {
+namespace amp_regress::internal {
 
 /// The bytes that this thread's `Scratch` buffers hold.
 inline std::size_t& scratch_bytes() {
@@ -40,4 +40,4 @@ class Scratch {
   std::size_t capacity_ = 0;
 };
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

@@ -15,6 +15,7 @@
 namespace amp_regress {
 
 Summary summarize(std::span<const float> values) {
+  using namespace internal;
   const FloatMode mode(FloatMode::Kind::standard);
   const Kernels& vector = kernels();
   SummaryLanes lanes;

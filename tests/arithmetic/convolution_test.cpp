@@ -13,6 +13,8 @@
 namespace amp_regress {
 namespace {
 
+using namespace internal;
+
 using enum Format;
 
 /// Operands, or the results that have their shapes.

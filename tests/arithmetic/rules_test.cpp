@@ -34,6 +34,21 @@ TEST(Block, KeepsFFractionBitsBelowTheLargestExponent) {
   EXPECT_TRUE(gives(instruction("h100", fp16), a, b, 0, 0x1p-24F + 0x1p-25F));
 }
 
+TEST(Block, KeepsTheSameBitsAtEveryScale) {
+  // Any mistake about E shows here, because it changes which of the small products survive.
+  for (int in_a = -110; in_a <= 127; ++in_a) {
+    for (const int in_b : {-in_a / 2, -14, 55}) {
+      if (in_a + in_b < -124 || in_a + in_b > 150) continue;
+      const float x = std::ldexp(1.0F, in_a);
+      const float y = std::ldexp(1.0F, in_b);
+      const Values a{x, -x, x * 0x1p-12F, x * 0x1p-12F};
+      const Values b{y, y, y * 0x1p-12F, y * 0x1p-13F};
+      const float expected = std::ldexp(1.0F, in_a + in_b - 24);
+      ASSERT_TRUE(gives(instruction("a100", bf16), a, b, 0, expected)) << " " << x << " * " << y;
+    }
+  }
+}
+
 TEST(Block, DoesNotNormaliseAProduct) {
   // 1.5 * 1.5 has exponent 0 and 2.25 * 1 has exponent 1, which costs the last bit.
   const Arithmetic a100 = instruction("a100", fp16);

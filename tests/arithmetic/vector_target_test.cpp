@@ -14,9 +14,9 @@ TEST(VectorTarget, SwitchesTheKernels) {
   const std::vector<std::string> targets = vector_targets();
   on_every_target([&](const std::string& target) {
     if (target == "avx3") {
-      EXPECT_EQ(kernels().lanes, 16);
+      EXPECT_EQ(internal::kernels().lanes, 16);
     } else {
-      EXPECT_EQ(kernels().lanes, target == "avx2" ? 8 : 1);
+      EXPECT_EQ(internal::kernels().lanes, target == "avx2" ? 8 : 1);
     }
     EXPECT_EQ(vector_targets(), targets);
   });

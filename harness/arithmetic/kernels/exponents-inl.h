@@ -1,7 +1,7 @@
 // The exponents of a strip or a panel as bytes, so that one operation serves four vectors of sums.
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 // An exponent is packed as its distance below kHighestFactor, and a zero as kNoExponent. The
@@ -88,5 +88,5 @@ HWY_INLINE Floats to_exponent_field(Ints words, Index vector) {
 }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -3,7 +3,7 @@
 // floats around an inexact result it takes the one whose last bit is set.
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 #if HWY_TARGET <= HWY_AVX3
@@ -81,5 +81,5 @@ struct Fp16Chain {
 void fp16_chain(const Tile& tile) { cover<Fp16Chain>(tile); }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

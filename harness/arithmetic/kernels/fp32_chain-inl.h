@@ -1,7 +1,7 @@
 // Chains of fused multiply-adds with fp32 sums: the CPU's own instruction, one sum in each lane.
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 struct Fp32Chain {
@@ -71,5 +71,5 @@ void depthwise(const DepthwiseSums& work) {
 }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -37,7 +37,7 @@
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 void multiply(const Arithmetic& arithmetic, const Tile& tile) {
@@ -63,27 +63,27 @@ const Kernels* target_kernels() {
 }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #else  // Below AVX2, Highway's MulAdd rounds twice.
 
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 const Kernels* target_kernels() { return &scalar_kernels(); }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 
 #endif
 
 #if HWY_ONCE
-namespace amp_regress {
+namespace amp_regress::internal {
 
 HWY_EXPORT(target_kernels);
 
 const Kernels& kernels() { return *HWY_DYNAMIC_DISPATCH(target_kernels)(); }
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal
 #endif

@@ -8,7 +8,7 @@
 
 #include "harness/arithmetic/matmul.h"
 
-namespace amp_regress {
+namespace amp_regress::internal {
 
 using Index = std::int64_t;
 
@@ -118,4 +118,4 @@ struct Kernels {
 /// Those of the best target, or of the one given to `use_vector_target`.
 const Kernels& kernels();
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

@@ -3,7 +3,7 @@
 // add. That is exact while E stays in the lean range; tensor_core-inl.h sees to it.
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 // With F at most 25, 2^(E-F) is normal down to here.
@@ -129,5 +129,5 @@ HWY_NOINLINE HWY_FLATTEN void lean_rows(const Tile& tile, Index row, int fractio
 }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -1,7 +1,7 @@
 // Widening, rounding and transposing operands on their way into strips and panels.
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 template <Format kStorage, typename Tag>
@@ -129,5 +129,5 @@ void transpose(Block from, Index rows, Index columns, Block to) {
 }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

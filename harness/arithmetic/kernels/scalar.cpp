@@ -9,7 +9,7 @@
 
 #include "harness/arithmetic/reference.h"
 
-namespace amp_regress {
+namespace amp_regress::internal {
 namespace {
 
 constexpr Index kLanes = 1;
@@ -92,4 +92,4 @@ const Kernels& scalar_kernels() {
   return kKernels;
 }
 
-}  // namespace amp_regress
+}  // namespace amp_regress::internal

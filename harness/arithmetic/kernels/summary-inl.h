@@ -1,7 +1,7 @@
 // The vector part of `summarize`.
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 using Words = hn::Vec<hn::ScalableTag<std::uint32_t>>;
@@ -54,5 +54,5 @@ void summarize(const float* values, Index count, SummaryLanes& lanes) {
 }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -1,7 +1,7 @@
 // Chooses, tile by tile, the fastest Tensor Core kernel that is exact for the values at hand.
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 using LeanRows = void (*)(const Tile&, Index, int, float*);
@@ -124,5 +124,5 @@ void tensor_core_blocks(const Arithmetic& arithmetic, const Tile& tile) {
 }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -5,7 +5,7 @@
 #define AMP_REGRESS_UNROLL _Pragma("GCC unroll 32")
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -118,5 +118,5 @@ void cover(const Tile& tile, Index vector = 0) {
 }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

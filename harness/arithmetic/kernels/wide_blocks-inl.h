@@ -2,7 +2,7 @@
 // and takes what the lean kernel cannot prove safe.
 
 HWY_BEFORE_NAMESPACE();
-namespace amp_regress::HWY_NAMESPACE {
+namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
 constexpr Index kDoubleLanes = kLanes / 2;
@@ -124,5 +124,5 @@ HWY_NOINLINE void wide_blocks(const Arithmetic& arithmetic, const Tile& tile) {
 }
 
 }  // namespace
-}  // namespace amp_regress::HWY_NAMESPACE
+}  // namespace amp_regress::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
