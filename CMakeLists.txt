@@ -28,4 +28,7 @@ if(BUILD_TESTING)
   reuse_torch_header(scenario_tests)
   gtest_discover_tests(scenario_tests
     DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES LABELS scenario)
+
+  add_subdirectory(tests)
+  add_subdirectory(benchmarks)
 endif()

@@ -11,12 +11,13 @@ constexpr std::int64_t colours = 3;
 constexpr std::int64_t norm_groups = 4;
 
 LayerPointer conv3x3(std::int64_t inputs, std::int64_t outputs, Random& random) {
-  return make_shared<Conv2d>(Conv2dOptions{.inputs = inputs, .outputs = outputs, .kernel = 3}, random);
+  return make_shared<Conv2d>(Conv2dOptions{.inputs = inputs, .outputs = outputs, .kernel = 3},
+                             random);
 }
 
 std::shared_ptr<Sequential> norm_silu(std::int64_t width) {
-  return make_shared<Sequential>(std::vector<LayerPointer>{make_shared<GroupNorm>(norm_groups, width),
-                                                           make_shared<Activation>(at::silu)});
+  return make_shared<Sequential>(std::vector<LayerPointer>{
+      make_shared<GroupNorm>(norm_groups, width), make_shared<Activation>(at::silu)});
 }
 
 }  // namespace
@@ -25,7 +26,8 @@ class Denoiser::ResidualBlock : public torch::nn::Module {
  public:
   ResidualBlock(const DenoiserOptions& options, Random& random)
       : first_(register_module("first", norm_silu(options.width))),
-        affine_(register_module("affine", make_shared<Linear>(options.width, options.width, random))),
+        affine_(
+            register_module("affine", make_shared<Linear>(options.width, options.width, random))),
         second_(register_module("second", norm_silu(options.width))) {
     first_->append(conv3x3(options.width, options.width, random));
     second_->append(make_shared<Dropout>(options.dropout, random));
@@ -44,10 +46,9 @@ class Denoiser::ResidualBlock : public torch::nn::Module {
 };
 
 Denoiser::Denoiser(const DenoiserOptions& options, Random& random) : options_(options) {
-  embedding_ = register_module(
-      "embedding",
-      make_shared<Sequential>(std::vector<LayerPointer>{make_shared<Linear>(1, options.width, random),
-                                                        make_shared<Activation>(at::silu)}));
+  embedding_ = register_module("embedding", make_shared<Sequential>(std::vector<LayerPointer>{
+                                                make_shared<Linear>(1, options.width, random),
+                                                make_shared<Activation>(at::silu)}));
   stem_ = register_module("stem", conv3x3(colours, options.width, random));
   for (int i = 0; i < options.blocks; ++i) {
     blocks_.push_back(

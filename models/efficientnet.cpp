@@ -56,8 +56,10 @@ LayerPointer conv_norm_silu(const Conv2dOptions& options, Random& random) {
 class SqueezeExcitation : public Layer {
  public:
   SqueezeExcitation(std::int64_t channels, std::int64_t squeezed, Random& random)
-      : fc1_(register_module("fc1", convolution({.inputs = channels, .outputs = squeezed}, random))),
-        fc2_(register_module("fc2", convolution({.inputs = squeezed, .outputs = channels}, random))) {}
+      : fc1_(
+            register_module("fc1", convolution({.inputs = channels, .outputs = squeezed}, random))),
+        fc2_(register_module("fc2",
+                             convolution({.inputs = squeezed, .outputs = channels}, random))) {}
 
   at::Tensor forward(const at::Tensor& input) override {
     const at::Tensor means = at::adaptive_avg_pool2d(input, {1, 1});
@@ -74,11 +76,12 @@ class MBConv : public Layer {
  public:
   MBConv(std::int64_t inputs, const Stage& stage, double drop_probability, Random& random)
       : block_(register_module("block", make_shared<Sequential>())),
-        drop_(register_module("stochastic_depth",
-                              make_shared<Dropout>(drop_probability, random, Dropout::Of::samples))),
+        drop_(register_module("stochastic_depth", make_shared<Dropout>(drop_probability, random,
+                                                                       Dropout::Of::samples))),
         is_residual_(stage.stride == 1 && inputs == stage.outputs) {
     const std::int64_t width = inputs * stage.expansion;
-    if (width != inputs) block_->append(conv_norm_silu({.inputs = inputs, .outputs = width}, random));
+    if (width != inputs)
+      block_->append(conv_norm_silu({.inputs = inputs, .outputs = width}, random));
     block_->append(conv_norm_silu({.inputs = width,
                                    .outputs = width,
                                    .kernel = stage.kernel,
@@ -112,7 +115,8 @@ EfficientNetB0::EfficientNetB0(std::int64_t classes, Random& random)
   for (Stage stage : stages) {
     const auto blocks = make_shared<Sequential>();
     for (int i = 0; i < stage.blocks; ++i, ++depth) {
-      blocks->append(make_shared<MBConv>(width, stage, stochastic_depth * depth / block_count, random));
+      blocks->append(
+          make_shared<MBConv>(width, stage, stochastic_depth * depth / block_count, random));
       width = stage.outputs;
       stage.stride = 1;
     }

@@ -21,8 +21,8 @@ at::Tensor Mlp::forward(const at::Tensor& input) {
 
 Segmenter::Segmenter(std::int64_t width, std::int64_t classes, Random& random)
     : encoder_(register_module(
-          "encoder",
-          std::make_shared<Conv2d>(Conv2dOptions{.inputs = 3, .outputs = width, .kernel = 3}, random))),
+          "encoder", std::make_shared<Conv2d>(
+                         Conv2dOptions{.inputs = 3, .outputs = width, .kernel = 3}, random))),
       head_(register_module("head", pointwise(width, classes, random))) {}
 
 at::Tensor Segmenter::forward(const at::Tensor& images) {

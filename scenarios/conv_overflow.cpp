@@ -14,8 +14,9 @@ using namespace scenario_terms;
 constexpr std::int64_t channels = 512;
 constexpr std::int64_t side = 4;
 
-const Guard auto_dtype{.name = "auto_dtype",
-                       .precision = [](Precision, const Gpu& gpu) { return mixed_precision_for(gpu); }};
+const Guard auto_dtype{.name = "auto_dtype", .precision = [](Precision, const Gpu& gpu) {
+                         return mixed_precision_for(gpu);
+                       }};
 
 // Independent random weights keep the running sum near the result. These filters subtract one half
 // of the channels from the other, so it climbs to about twice the limit before it comes back.
@@ -33,9 +34,10 @@ Task decoder_with_cancelling_filters(const Setup& setup) {
     return at::binary_cross_entropy_with_logits(network->forward(features.to(batch.device)),
                                                 masks.to(batch.device));
   };
-  return {.model = network,
-          .loss = loss,
-          .optimizer = {.algorithm = Algorithm::adamw, .learning_rate = 1e-5, .weight_decay = 0.01}};
+  return {
+      .model = network,
+      .loss = loss,
+      .optimizer = {.algorithm = Algorithm::adamw, .learning_rate = 1e-5, .weight_decay = 0.01}};
 }
 
 const RegisteredScenario scenario{{

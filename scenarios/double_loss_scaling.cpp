@@ -21,13 +21,14 @@ Task classification(const Setup& setup) {
     // Not a matrix product, which would label the data in the cell's own precision.
     const at::Tensor labels = (inputs.unsqueeze(2) * teacher).sum(1).argmax(1);
     const Autocast amp = batch.autocast();
-    return at::cross_entropy_loss(network->forward(inputs.to(batch.device)), labels.to(batch.device));
+    return at::cross_entropy_loss(network->forward(inputs.to(batch.device)),
+                                  labels.to(batch.device));
   };
   return {.model = network,
           .loss = loss,
           .optimizer = {.algorithm = Algorithm::sgd, .learning_rate = 0.1, .momentum = 0.9},
           // Short enough that the scale grows within the run, and across its checkpoint.
-          .scaling = {.dynamic = {.growth_interval = 25}}};
+          .scaling = {.dynamic = {.growth_interval = 40}}};
 }
 
 const RegisteredScenario scenario{{

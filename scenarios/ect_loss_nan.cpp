@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "harness/suite/scenario.h"
@@ -74,6 +75,9 @@ Task consistency_tuning(const Setup& setup) {
           .loss = [=](const MicroBatch& batch) { return ect_loss(*network, images, batch); },
           .optimizer = {.algorithm = Algorithm::radam, .learning_rate = 1e-4},
           .micro_batches = micro_batches,
+          // RAdam's first steps are not normalised, so a scale that stays in would multiply them.
+          .schedule =
+              [](std::int64_t taken) { return std::min(1.0, static_cast<double>(taken + 1) / 50); },
           .ema_decay = 0.99,
           .scaling = {.static_scale = 1000, .divide_static_scale_out = false},
           .after_backward = setup.uses(nan_to_num) ? replace_nonfinite : nullptr};

@@ -26,7 +26,7 @@ void age_like_a_trained_network(const torch::nn::Module& network, Random& random
       const at::Tensor dead = random.bernoulli({conv->weight.size(0), 1, 1, 1}, 0.3);
       conv->weight.detach().mul_(at::where(dead > 0, 1e-3, 1.0));
     } else if (const auto* norm = module->as<models::BatchNorm2d>()) {
-      norm->weight.detach().copy_(random.uniform(norm->weight.sizes(), 0.5, 4));
+      norm->weight.detach().copy_(random.uniform(norm->weight.sizes(), 0.5, 16));
     }
   }
 }
@@ -46,12 +46,14 @@ Task fine_tuning(const Setup& setup) {
     const at::Tensor images = spectrograms(labels, batch.random).to(batch.device);
     const Block features = [&](const at::Tensor& x) { return network->features->forward(x); };
     const Autocast amp = batch.autocast();
-    const at::Tensor maps = guarded ? in_fp32_when_training_in_fp16(features, images) : features(images);
+    const at::Tensor maps =
+        guarded ? in_fp32_when_training_in_fp16(features, images) : features(images);
     return at::cross_entropy_loss(network->classify(maps), labels.to(batch.device));
   };
-  return {.model = network,
-          .loss = loss,
-          .optimizer = {.algorithm = Algorithm::adamw, .learning_rate = 1e-6, .weight_decay = 0.01}};
+  return {
+      .model = network,
+      .loss = loss,
+      .optimizer = {.algorithm = Algorithm::adamw, .learning_rate = 1e-6, .weight_decay = 0.01}};
 }
 
 const RegisteredScenario scenario{{
@@ -71,6 +73,8 @@ const RegisteredScenario scenario{{
           const bool is_idle = cell.guard == fp32_features && cell.precision != fp16;
           return is_idle ? "fp32_features acts only under fp16 autocast" : "";
         },
+    // This network magnifies any rounding, so two correct runs' final losses differ by about 6%.
+    .divergence_bound = 0.5,
 }};
 
 }  // namespace

@@ -18,7 +18,8 @@ const Guard fp32_outputs{.name = "fp32_outputs"};
 Task segmentation(const Setup& setup) {
   const auto network = std::make_shared<models::Segmenter>(16, classes, setup.random);
   const at::Tensor palette = setup.random.normal({classes, 3});
-  const auto loss = [network, palette, guarded = setup.uses(fp32_outputs)](const MicroBatch& batch) {
+  const auto loss = [network, palette,
+                     guarded = setup.uses(fp32_outputs)](const MicroBatch& batch) {
     // Squares of 16 x 16 pixels, each in its class's colour.
     const at::Tensor labels =
         batch.random.integers({4, 8, 8}, classes).repeat_interleave(16, 1).repeat_interleave(16, 2);
@@ -29,7 +30,8 @@ Task segmentation(const Setup& setup) {
       const Autocast amp = batch.autocast();  // The framework wraps the model, and not the loss.
       logits = network->forward(images.to(batch.device));
     }
-    return at::cross_entropy_loss(guarded ? output_in_fp32(logits) : logits, labels.to(batch.device));
+    return at::cross_entropy_loss(guarded ? output_in_fp32(logits) : logits,
+                                  labels.to(batch.device));
   };
   return {.model = network,
           .loss = loss,

@@ -31,7 +31,8 @@ class Acceptance {
 
   void consider(const Cell& cell, const Verdict& verdict) {
     if (verdict.status == Status::skip) return;
-    if (verdict.status == Status::fail || !verdict.trace) return refuse(cell, failure_text(verdict));
+    if (verdict.status == Status::fail || !verdict.trace)
+      return refuse(cell, failure_text(verdict));
     if (!seen_.insert(run_.golden_file(cell)).second) return;
     Update update{.cell = representative_of(cell), .golden = {.trace = *verdict.trace}};
     update.golden.trace.id = update.cell.name().id();
@@ -89,7 +90,8 @@ class Acceptance {
 
   void submit_reruns(Update& update) {
     Job job = job_for(update.cell);
-    for (job.rounding_variant = 1; job.rounding_variant <= tolerance_reruns; ++job.rounding_variant) {
+    for (job.rounding_variant = 1; job.rounding_variant <= tolerance_reruns;
+         ++job.rounding_variant) {
       update.reruns.push_back(run_.pool().submit(job));
     }
   }

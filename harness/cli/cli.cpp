@@ -1,10 +1,12 @@
 #include "harness/cli/cli.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <csignal>
 #include <iostream>
 
+#include "harness/arithmetic/vector_target.h"
 #include "harness/cli/commands.h"
 #include "harness/device/installation.h"
 #include "harness/io/input_error.h"
@@ -48,7 +50,9 @@ int run_cli(int argc, char** argv, const std::filesystem::path& default_golden_f
   std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit becomes an error, like a full disk.
   try {
     const auto options = parse_options(
-        argc, argv, fmt::format("amp_regress {}, LibTorch {}", AMP_REGRESS_VERSION, libtorch_version()));
+        argc, argv,
+        fmt::format("amp_regress {}, LibTorch {}\nvector targets: {}", AMP_REGRESS_VERSION,
+                    libtorch_version(), fmt::join(vector_targets(), " ")));
     if (!options) return exit_passed;
     const int status = run_command(*options, default_golden_folder);
     if (!std::cout.flush()) throw InputError("cannot write to standard output");

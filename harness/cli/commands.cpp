@@ -10,7 +10,8 @@
 
 namespace amp_regress {
 
-SuiteOptions suite_options(const Options& options, const std::filesystem::path& default_golden_folder) {
+SuiteOptions suite_options(const Options& options,
+                           const std::filesystem::path& default_golden_folder) {
   SuiteOptions suite{.pool = options.pool,
                      .golden_folder = options.golden.value_or(default_golden_folder),
                      .golden_folder_is_default = !options.golden,

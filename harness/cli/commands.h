@@ -16,7 +16,8 @@ int accept_goldens(const Options& options, const SuiteOptions& suite);
 int run_one_cell(const Options& options);
 int calibrate_against(const std::string& file);
 
-SuiteOptions suite_options(const Options& options, const std::filesystem::path& default_golden_folder);
+SuiteOptions suite_options(const Options& options,
+                           const std::filesystem::path& default_golden_folder);
 
 void warn(std::string_view message);
 void warn_of_orphaned_goldens(const std::filesystem::path& golden_folder);

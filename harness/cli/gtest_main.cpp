@@ -51,7 +51,8 @@ class CellTest : public testing::Test {
     if (verdict.trace && !verdict.trace->unemulated_ops.empty()) {
       std::cout << unemulated_ops_text(*verdict.trace) << '\n';
     }
-    if (verdict.status == Status::fail) FAIL() << verdict.name.id() << '\n' << failure_text(verdict);
+    if (verdict.status == Status::fail)
+      FAIL() << verdict.name.id() << '\n' << failure_text(verdict);
   }
 
   SelectedCells& cells_;
@@ -67,7 +68,8 @@ int run_tests(int argc, char** argv) {
   const auto options = parse_options(static_cast<int>(arguments.size()), arguments.data(), "");
   if (!options) return exit_passed;
   if (options->out || options->command != Command::check) {
-    throw InputError("scenario_tests takes no command or --out; use --gtest_output, or amp_regress");
+    throw InputError(
+        "scenario_tests takes no command or --out; use --gtest_output, or amp_regress");
   }
 
   auto* const selected = new SelectedCells(suite_options(*options, AMP_REGRESS_GOLDEN_FOLDER));
@@ -75,9 +77,9 @@ int run_tests(int argc, char** argv) {
   for (const Cell& cell : select_cells(options->selection)) {
     const std::string name = fmt::format("{}_{}_{}_{}", cell.gpu.id, name_of(cell.precision),
                                          cell.guard.name, name_of(cell.scaler));
-    selected->add(testing::RegisterTest(cell.scenario->name.c_str(), name.c_str(), nullptr, nullptr,
-                                        __FILE__, __LINE__,
-                                        [=]() -> testing::Test* { return new CellTest(*selected, cell); }),
+    selected->add(testing::RegisterTest(
+                      cell.scenario->name.c_str(), name.c_str(), nullptr, nullptr, __FILE__,
+                      __LINE__, [=]() -> testing::Test* { return new CellTest(*selected, cell); }),
                   cell);
   }
   const int status = RUN_ALL_TESTS();

@@ -65,7 +65,8 @@ void add_common_options(CLI::App& app, Options& options) {
       ->type_name("DEVICE");
   add_number<std::uint64_t>(app, "--seed", options.seed, 0, UINT64_MAX,
                             "Use another seed, and judge outcomes alone");
-  add_number(app, "--jobs", options.pool.jobs, 1, 4096, "Worker processes; by default one per core");
+  add_number(app, "--jobs", options.pool.jobs, 1, 4096,
+             "Worker processes; by default one per core");
   add_number(app, "--timeout", options.pool.timeout, 0.1, 1e9,
              "Seconds without a step after which a cell has hung; 300 by default");
   add_path(app, "--out", options.out, "DIR", "Write results.json and the traces here");
@@ -117,7 +118,8 @@ void refuse_misplaced_options(const CLI::App& app, const std::string& command) {
   const auto found = misplaced.find(command);
   if (found == misplaced.end()) return;
   for (const std::string& option : found->second) {
-    if (app.count(option) > 0) throw InputError(fmt::format("{} does not take {}", command, option));
+    if (app.count(option) > 0)
+      throw InputError(fmt::format("{} does not take {}", command, option));
   }
 }
 

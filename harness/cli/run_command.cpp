@@ -26,7 +26,9 @@ void print_steps(const Trace& trace) {
     const StepRecord& step = trace.steps[i];
     const bool starts_skipping = step.skipped && (i == 0 || !trace.steps[i - 1].skipped);
     if (i % spacing != 0 && i != count - 1 && i != first_bad && !starts_skipping) continue;
-    const auto text = [](double value) { return std::isnan(value) ? "nan" : fmt::format("{:.6g}", value); };
+    const auto text = [](double value) {
+      return std::isnan(value) ? "nan" : fmt::format("{:.6g}", value);
+    };
     std::cout << fmt::format("{:>8} {:>12} {:>12} {:>12} {:>12}{}\n", i, text(step.loss),
                              text(step.grad_norm), text(step.grad_max), text(step.loss_scale),
                              step.skipped ? "  skipped" : "");
@@ -34,7 +36,8 @@ void print_steps(const Trace& trace) {
 }
 
 void print_run(const Verdict& verdict, const Trace& trace, Outcome outcome) {
-  std::cout << fmt::format("{} ({})\n", verdict.name.id(), verdict.emulated ? "emulated" : "real GPU");
+  std::cout << fmt::format("{} ({})\n", verdict.name.id(),
+                           verdict.emulated ? "emulated" : "real GPU");
   print_steps(trace);
   std::vector<std::string> remarks = verdict.notes;
   remarks.push_back(unemulated_ops_text(trace));

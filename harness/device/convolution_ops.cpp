@@ -176,8 +176,11 @@ void emulate_convolution_backward(const OpCall& call) {
                                             conv.weight.sizes()));
   }
   if (wanted[2]) {
-    gradients[2] =
-        gradient.to(at::kFloat).contiguous().flatten(2).sum(at::IntArrayRef{0, 2}).to(gradient.scalar_type());
+    gradients[2] = gradient.to(at::kFloat)
+                       .contiguous()
+                       .flatten(2)
+                       .sum(at::IntArrayRef{0, 2})
+                       .to(gradient.scalar_type());
   }
   call.finish(gradients);
 }

@@ -105,7 +105,8 @@ DriverReport query_driver() {
   } else if (!sees_none || gpu_is_installed()) {
     const char* name = "an unknown error";
     call(driver, "cuGetErrorName", status, &name);
-    report.fault = fmt::format("its driver answers with {} ({})", name == nullptr ? "an error" : name, status);
+    report.fault =
+        fmt::format("its driver answers with {} ({})", name == nullptr ? "an error" : name, status);
     report.gpus.clear();
   }
   return report;

@@ -65,12 +65,11 @@ void run_recurrent_layer(const OpCall& call) {
   run_composite(call);
 }
 
-const std::map<std::string_view, Handler> fused_ops{
-    {"scaled_dot_product_attention", run_attention},
-    {"lstm", run_recurrent_layer},
-    {"gru", run_recurrent_layer},
-    {"rnn_tanh", run_recurrent_layer},
-    {"rnn_relu", run_recurrent_layer}};
+const std::map<std::string_view, Handler> fused_ops{{"scaled_dot_product_attention", run_attention},
+                                                    {"lstm", run_recurrent_layer},
+                                                    {"gru", run_recurrent_layer},
+                                                    {"rnn_tanh", run_recurrent_layer},
+                                                    {"rnn_relu", run_recurrent_layer}};
 
 const std::map<std::string_view, Handler> matrix_ops{
     {"mm", emulate_or_name<emulate_product>},
@@ -91,11 +90,12 @@ const std::map<std::string_view, Handler> matrix_ops{
 // kernel of its own is made of other ops, which come through the hook one by one.
 bool has_own_matrix_kernel(const c10::OperatorHandle& op) {
   constexpr std::array<std::string_view, 36> words{
-      "mm",       "addmm", "smm",    "hspmm",       "sspaddmm", "gemm",      "matmul", "linear",
-      "conv1d",   "conv2d", "conv3d", "conv", "convolution", "attention", "rnn",    "lstm",
-      "gru",      "transformer", "cholesky", "solve", "inv",   "inverse",   "lu",     "ldl",
-      "qr",       "geqrf", "ormqr",  "householder", "svd",      "eig",       "eigh",   "eigvals",
-      "det",      "slogdet", "lstsq", "qlinear"};
+      "mm",          "addmm",     "smm",    "hspmm",       "sspaddmm", "gemm",
+      "matmul",      "linear",    "conv1d", "conv2d",      "conv3d",   "conv",
+      "convolution", "attention", "rnn",    "lstm",        "gru",      "transformer",
+      "cholesky",    "solve",     "inv",    "inverse",     "lu",       "ldl",
+      "qr",          "geqrf",     "ormqr",  "householder", "svd",      "eig",
+      "eigh",        "eigvals",   "det",    "slogdet",     "lstsq",    "qlinear"};
   constexpr std::array backends{c10::DispatchKey::CPU, c10::DispatchKey::SparseCPU,
                                 c10::DispatchKey::SparseCsrCPU, c10::DispatchKey::MkldnnCPU,
                                 c10::DispatchKey::QuantizedCPU};

@@ -14,8 +14,9 @@ namespace {
 // IEEE 754 fixes the result of +, -, * and /, but not of these.
 bool is_library_defined(const c10::FunctionSchema& schema) {
   constexpr std::array<std::string_view, 22> words{
-      "exp",  "expm1", "log", "log1p", "pow",     "sqrt", "rsqrt", "sigmoid", "silu", "gelu", "tanh",
-      "erf", "sin",   "cos", "softmax", "softplus", "sum",  "mean",  "var",     "norm", "loss", "avg"};
+      "exp",  "expm1", "log",  "log1p", "pow",  "sqrt", "rsqrt",   "sigmoid",
+      "silu", "gelu",  "tanh", "erf",   "sin",  "cos",  "softmax", "softplus",
+      "sum",  "mean",  "var",  "norm",  "loss", "avg"};
   const std::string_view name = base_name(schema);
   return std::ranges::any_of(words, [&](auto word) { return has_word(name, word); });
 }

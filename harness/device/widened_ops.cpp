@@ -17,19 +17,62 @@ namespace {
 using Names = std::set<std::string_view>;
 
 // These only select or compare values, or their meaning depends on the type.
-const Names exact_pointwise_ops{
-    "abs", "clone", "eq", "frexp", "ge", "gt", "isinf", "isnan", "isneginf", "isposinf", "le", "lt",
-    "masked_fill", "nan_to_num", "ne", "neg", "nextafter", "relu", "threshold_backward", "where"};
+const Names exact_pointwise_ops{"abs",
+                                "clone",
+                                "eq",
+                                "frexp",
+                                "ge",
+                                "gt",
+                                "isinf",
+                                "isnan",
+                                "isneginf",
+                                "isposinf",
+                                "le",
+                                "lt",
+                                "masked_fill",
+                                "nan_to_num",
+                                "ne",
+                                "neg",
+                                "nextafter",
+                                "relu",
+                                "threshold_backward",
+                                "where"};
 
 // Every result has the type of the first tensor.
-const Names summing_ops{
-    "_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d",
-    "_adaptive_avg_pool3d_backward", "_log_softmax", "_log_softmax_backward_data", "_softmax",
-    "_softmax_backward_data", "avg_pool2d", "avg_pool2d_backward", "avg_pool3d",
-    "avg_pool3d_backward", "cumsum", "embedding_dense_backward", "gelu", "gelu_backward", "glu",
-    "glu_backward", "hardswish", "hardswish_backward", "linalg_vector_norm", "mean", "nansum",
-    "native_group_norm", "nll_loss2d_backward", "nll_loss_backward", "nll_loss_forward", "norm",
-    "prod", "std", "std_mean", "sum", "var", "var_mean"};
+const Names summing_ops{"_adaptive_avg_pool2d",
+                        "_adaptive_avg_pool2d_backward",
+                        "_adaptive_avg_pool3d",
+                        "_adaptive_avg_pool3d_backward",
+                        "_log_softmax",
+                        "_log_softmax_backward_data",
+                        "_softmax",
+                        "_softmax_backward_data",
+                        "avg_pool2d",
+                        "avg_pool2d_backward",
+                        "avg_pool3d",
+                        "avg_pool3d_backward",
+                        "cumsum",
+                        "embedding_dense_backward",
+                        "gelu",
+                        "gelu_backward",
+                        "glu",
+                        "glu_backward",
+                        "hardswish",
+                        "hardswish_backward",
+                        "linalg_vector_norm",
+                        "mean",
+                        "nansum",
+                        "native_group_norm",
+                        "nll_loss2d_backward",
+                        "nll_loss_backward",
+                        "nll_loss_forward",
+                        "norm",
+                        "prod",
+                        "std",
+                        "std_mean",
+                        "sum",
+                        "var",
+                        "var_mean"};
 
 // The statistics that follow the first result stay in fp32.
 const Names normalising_ops{"native_batch_norm", "native_layer_norm"};

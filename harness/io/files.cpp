@@ -19,8 +19,8 @@ namespace {
 namespace fs = std::filesystem;
 
 [[noreturn]] void fail(const fs::path& file, std::string_view action, int error) {
-  throw InputError(
-      fmt::format("{}: cannot {}: {}", file.string(), action, std::generic_category().message(error)));
+  throw InputError(fmt::format("{}: cannot {}: {}", file.string(), action,
+                               std::generic_category().message(error)));
 }
 
 // Renaming over a link would replace the link, and not the file that it names.
@@ -38,11 +38,12 @@ fs::path target_of(const fs::path& file) {
 
 std::string read_file(const fs::path& file, std::uint64_t limit) {
   const Descriptor input(open(file.c_str(), O_RDONLY | O_CLOEXEC));
-  struct stat status {};
+  struct stat status{};
   if (!input.is_open() || fstat(input.get(), &status) != 0) fail(file, "read", errno);
   const auto check_size = [&](std::uint64_t size) {
     if (size <= limit) return;
-    throw InputError(fmt::format("{}: larger than the limit of {} MiB", file.string(), limit >> 20U));
+    throw InputError(
+        fmt::format("{}: larger than the limit of {} MiB", file.string(), limit >> 20U));
   };
   check_size(status.st_size);
 

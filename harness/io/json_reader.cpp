@@ -93,8 +93,8 @@ void JsonReader::fail(std::string_view cause) const {
 
 void JsonReader::require(bool holds, std::string_view expected) const {
   if (holds) return;
-  const std::string found =
-      value_->is_structured() ? std::string("an ") + value_->type_name() : value_->dump(-1, ' ', true);
+  const std::string found = value_->is_structured() ? std::string("an ") + value_->type_name()
+                                                    : value_->dump(-1, ' ', true);
   fail(fmt::format("expected {}, found {}", expected, found.substr(0, 60)));
 }
 
@@ -129,7 +129,8 @@ std::vector<JsonReader> JsonReader::items() const {
 std::map<std::string, JsonReader> JsonReader::members() const {
   require(is_object(), "an object");
   std::map<std::string, JsonReader> all;
-  for (const auto& item : value_->items()) all.emplace(item.key(), member(item.key(), item.value()));
+  for (const auto& item : value_->items())
+    all.emplace(item.key(), member(item.key(), item.value()));
   return all;
 }
 

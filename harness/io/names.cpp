@@ -70,7 +70,8 @@ std::string shell_quoted(std::string_view text) {
   });
   if (is_safe) return std::string(text);
   std::string quoted = "'";
-  for (const char letter : text) quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  for (const char letter : text)
+    quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
   return quoted + "'";
 }
 

@@ -28,7 +28,8 @@ std::vector<std::pair<std::string, Cells>> grouped(const Cells& cells, Key key_o
   std::vector<std::pair<std::string, Cells>> groups;
   for (const Verdict* cell : cells) {
     const std::string key(key_of(*cell));
-    auto group = std::ranges::find_if(groups, [&](const auto& known) { return known.first == key; });
+    auto group =
+        std::ranges::find_if(groups, [&](const auto& known) { return known.first == key; });
     if (group == groups.end()) group = groups.insert(group, {key, {}});
     group->second.push_back(cell);
   }
@@ -76,7 +77,8 @@ std::string matrix_text(const Cells& cells, Style style) {
     }
   }
   std::string text;
-  for (const std::string& line : lines) text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
+  for (const std::string& line : lines)
+    text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
   return text;
 }
 
@@ -107,7 +109,8 @@ void print_scenario(std::ostream& out, const Cells& cells, Style style) {
     const std::string id = cell->name.id().substr(cell->name.scenario.size() + 1);
     if (cell->status == Status::skip) remark("skipped: " + cell->reasons.at(0));
     for (const std::string& note : cell->notes) remark(fmt::format("{}: {}", id, note));
-    if (cell->trace && !cell->trace->unemulated_ops.empty()) remark(unemulated_ops_text(*cell->trace));
+    if (cell->trace && !cell->trace->unemulated_ops.empty())
+      remark(unemulated_ops_text(*cell->trace));
   }
   for (const std::string& text : remarks) out << "  " << painted(text, faint, style) << '\n';
 }
@@ -121,18 +124,19 @@ std::string closing_text(const RunReport& report) {
     return count([&](const Verdict& cell) { return cell.golden == match; });
   };
   const auto ran = [&](bool emulated) {
-    return count(
-        [&](const Verdict& cell) { return cell.status != Status::skip && cell.emulated == emulated; });
+    return count([&](const Verdict& cell) {
+      return cell.status != Status::skip && cell.emulated == emulated;
+    });
   };
   const auto version = [&](const std::string& key) {
     return report.environment.contains(key) ? report.environment.at(key) : "none";
   };
   const std::string judged =
-      report.seed
-          ? fmt::format("seed {}: outcomes alone were judged, not goldens or resuming", *report.seed)
-          : fmt::format("goldens: {} exact, {} within tolerance, {} mismatched, {} missing",
-                        with_golden(Match::exact), with_golden(Match::within_tolerance),
-                        with_golden(Match::mismatch), with_golden(Match::missing));
+      report.seed ? fmt::format("seed {}: outcomes alone were judged, not goldens or resuming",
+                                *report.seed)
+                  : fmt::format("goldens: {} exact, {} within tolerance, {} mismatched, {} missing",
+                                with_golden(Match::exact), with_golden(Match::within_tolerance),
+                                with_golden(Match::mismatch), with_golden(Match::missing));
   return fmt::format(
       "{}\n{}{} passed, {} failed, {} skipped in {:.0f} s; {} real, {} emulated; "
       "LibTorch {}, cuDNN {}, driver {}\n",

@@ -21,7 +21,8 @@ Trace load_trace(const fs::path& folder, const StoredCell& cell) {
   const fs::path file = trace_file(folder, cell.name);
   Trace trace = parse_trace(read_file(file), file.string());
   if (digest_of(trace) != cell.digest) {
-    throw InputError(fmt::format("{}: from another run than the results.json beside it", file.string()));
+    throw InputError(
+        fmt::format("{}: from another run than the results.json beside it", file.string()));
   }
   return trace;
 }
@@ -49,7 +50,8 @@ std::vector<std::string> differences(const fs::path& folder_a, const StoredCell&
     lines.push_back("first op: " + op.value_or("none differs in the steps that both recorded"));
   } else {
     lines.push_back(fmt::format(
-        "for the first op, record both again:  amp_regress run {} --trace-ops --out DIR", a.name.id()));
+        "for the first op, record both again:  amp_regress run {} --trace-ops --out DIR",
+        a.name.id()));
   }
   return lines;
 }

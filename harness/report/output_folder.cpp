@@ -22,27 +22,26 @@ Json name_or_null(const std::optional<Enum>& value) {
 
 Json json_of(const Verdict& cell) {
   const auto& trace = cell.trace;
-  Json entry{
-      {"id", cell.name.id()},
-      {"scenario", cell.name.scenario},
-      {"device", cell.name.device},
-      {"emulated", cell.emulated},
-      {"precision", name_of(cell.name.precision)},
-      {"guard", cell.name.guard},
-      {"scaler", name_of(cell.name.scaler)},
-      {"expected", name_or_null(cell.expected)},
-      {"outcome", name_or_null(cell.outcome)},
-      {"status", name_of(cell.status)},
-      {"golden", name_or_null(cell.golden)},
-      {"resume", name_or_null(cell.resume)},
-      {"digest", trace ? Json(to_hex(digest_of(*trace))) : Json()},
-      {"steps", trace ? Json(trace->steps.size()) : Json()},
-      {"skipped_steps", trace ? Json(skipped_steps(*trace)) : Json()},
-      {"first_bad_grad_step", trace ? json_or_null(first_bad_grad_step(*trace)) : Json()},
-      {"first_bad_loss_step", trace ? json_or_null(first_bad_loss_step(*trace)) : Json()},
-      {"unemulated_ops", trace ? Json(trace->unemulated_ops) : Json::array()},
-      {"op_trace", cell.has_op_trace},
-      {"notes", cell.notes}};
+  Json entry{{"id", cell.name.id()},
+             {"scenario", cell.name.scenario},
+             {"device", cell.name.device},
+             {"emulated", cell.emulated},
+             {"precision", name_of(cell.name.precision)},
+             {"guard", cell.name.guard},
+             {"scaler", name_of(cell.name.scaler)},
+             {"expected", name_or_null(cell.expected)},
+             {"outcome", name_or_null(cell.outcome)},
+             {"status", name_of(cell.status)},
+             {"golden", name_or_null(cell.golden)},
+             {"resume", name_or_null(cell.resume)},
+             {"digest", trace ? Json(to_hex(digest_of(*trace))) : Json()},
+             {"steps", trace ? Json(trace->steps.size()) : Json()},
+             {"skipped_steps", trace ? Json(skipped_steps(*trace)) : Json()},
+             {"first_bad_grad_step", trace ? json_or_null(first_bad_grad_step(*trace)) : Json()},
+             {"first_bad_loss_step", trace ? json_or_null(first_bad_loss_step(*trace)) : Json()},
+             {"unemulated_ops", trace ? Json(trace->unemulated_ops) : Json::array()},
+             {"op_trace", cell.has_op_trace},
+             {"notes", cell.notes}};
   if (cell.status != Status::pass) entry["reason"] = fmt::to_string(fmt::join(cell.reasons, "\n"));
   return entry;
 }

@@ -28,9 +28,11 @@ const State& pretrained_weights(const TrainingPlan& plan, const Pretraining& pre
   static std::map<std::tuple<const Scenario*, std::uint64_t, int>, State> cache;
   const std::tuple key{plan.cell.scenario, plan.seed, plan.rounding_variant};
   if (!cache.contains(key)) {
-    const DeviceScope host(emulated_gpu(profiles().front()), Precision::fp32, plan.rounding_variant);
-    Trainer trainer([&](Random& random) { return pretraining.task({.guard = none, .random = random}); },
-                    {.seed = plan.seed, .record_gradients = false});
+    const DeviceScope host(emulated_gpu(profiles().front()), Precision::fp32,
+                           plan.rounding_variant);
+    Trainer trainer(
+        [&](Random& random) { return pretraining.task({.guard = none, .random = random}); },
+        {.seed = plan.seed, .record_gradients = false});
     for (int step = 0; step < pretraining.steps; ++step) {
       trainer.step();
       plan.on_step();
@@ -62,7 +64,8 @@ Properties settings_of(const Cell& cell) {
                       {"pretraining_steps", std::to_string(pretraining ? pretraining->steps : 0)}};
   if (const Profile* const profile = cell.gpu.profile) {
     settings["products"] = describe(arithmetic_for(*profile, Operation::matrix_product, precision));
-    settings["convolutions"] = describe(arithmetic_for(*profile, Operation::convolution, precision));
+    settings["convolutions"] =
+        describe(arithmetic_for(*profile, Operation::convolution, precision));
   }
   return settings;
 }

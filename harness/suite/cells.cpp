@@ -49,8 +49,11 @@ std::vector<Cell> cells_of(const Scenario& scenario, const Gpu& gpu) {
     }
     for (const Guard& guard : scenario.guards) {
       for (const Scaler scaler : scenario.scalers) {
-        cells.push_back(
-            {.scenario = &scenario, .gpu = gpu, .precision = precision, .guard = guard, .scaler = scaler});
+        cells.push_back({.scenario = &scenario,
+                         .gpu = gpu,
+                         .precision = precision,
+                         .guard = guard,
+                         .scaler = scaler});
       }
     }
   }

@@ -33,7 +33,7 @@ struct JobResult {
   std::optional<Trace> resumed;
   int resumed_at = 0;
   std::vector<std::string> warnings;
-  std::string failure;        ///< The worker crashed or hung, or the input was bad.
+  std::string failure;  ///< The worker crashed or hung, or the input was bad.
   bool is_bad_input = false;
 };
 

@@ -27,8 +27,10 @@ std::uint64_t seed_for_resuming(const Job& job, const Checkpoint& checkpoint, in
     throw refuse(fmt::format("a checkpoint of {}, not of {}", trace.id, job.cell.scenario));
   }
   if (std::ssize(trace.steps) > steps) {
-    throw refuse(fmt::format("already at step {}, past the {} steps to train; --steps counts from "
-                             "the start of training", trace.steps.size(), steps));
+    throw refuse(
+        fmt::format("already at step {}, past the {} steps to train; --steps counts from "
+                    "the start of training",
+                    trace.steps.size(), steps));
   }
   const std::string text = trace.settings.contains("seed") ? trace.settings.at("seed") : "";
   std::uint64_t seed = 0;

@@ -17,7 +17,8 @@ std::vector<Scenario>& registry() {
 
 template <typename T>
 bool has_repeats(const std::vector<T>& values) {
-  return std::ranges::any_of(values, [&](const T& value) { return std::ranges::count(values, value) > 1; });
+  return std::ranges::any_of(values,
+                             [&](const T& value) { return std::ranges::count(values, value) > 1; });
 }
 
 void check(const Scenario& scenario) {
@@ -26,7 +27,8 @@ void check(const Scenario& scenario) {
   };
   require(is_plain_name(scenario.name), "a name of a-z, 0-9 and _");
   require(std::ranges::count(registry(), scenario.name, &Scenario::name) == 1, "a name of its own");
-  require(scenario.steps > 0 && scenario.task && scenario.expect, "steps, a task and an expectation");
+  require(scenario.steps > 0 && scenario.task && scenario.expect,
+          "steps, a task and an expectation");
   require(std::ranges::count(scenario.precisions, Precision::fp32) > 0 &&
               std::ranges::count(scenario.guards, none) > 0 &&
               std::ranges::count(scenario.scalers, Scaler::off) > 0,
@@ -35,10 +37,12 @@ void check(const Scenario& scenario) {
               !has_repeats(scenario.scalers) && !has_repeats(scenario.gpus),
           "each GPU, precision, guard and scaler listed only once");
   for (const Guard& guard : scenario.guards) {
-    require(is_plain_name(guard.name), fmt::format("a guard name of a-z, 0-9 and _, not \"{}\"", guard.name));
+    require(is_plain_name(guard.name),
+            fmt::format("a guard name of a-z, 0-9 and _, not \"{}\"", guard.name));
   }
   for (const std::string& gpu : scenario.gpus) {
-    require(find_profile(gpu) != nullptr, fmt::format("a GPU that can be emulated, not \"{}\"", gpu));
+    require(find_profile(gpu) != nullptr,
+            fmt::format("a GPU that can be emulated, not \"{}\"", gpu));
   }
 }
 

@@ -93,7 +93,8 @@ std::string suggestions(const std::string& glob, const std::vector<Cell>& cells)
 
 [[noreturn]] void refuse_unmatched(const std::string& glob, const std::vector<Cell>& available) {
   const auto first_match = [](const std::string& pattern, const std::vector<Cell>& cells) {
-    return std::ranges::find_if(cells, [&](const Cell& cell) { return glob_matches(pattern, cell.name().id()); });
+    return std::ranges::find_if(
+        cells, [&](const Cell& cell) { return glob_matches(pattern, cell.name().id()); });
   };
   const std::string problem = fmt::format("no cell matches {}", shell_quoted(glob));
   const std::vector<Cell> emulated = cells_on(emulated_gpus({"all"}));
@@ -103,12 +104,13 @@ std::string suggestions(const std::string& glob, const std::vector<Cell>& cells)
   }
   for (const std::string& wider : {glob + "/*", glob + '*', '*' + glob + '*'}) {
     if (const auto cell = first_match(wider, available); cell != available.end() && !glob.empty()) {
-      throw InputError(fmt::format("{}; a filter matches whole names, such as {}, so try {}", problem,
-                                   cell->name().id(), shell_quoted(wider)));
+      throw InputError(fmt::format("{}; a filter matches whole names, such as {}, so try {}",
+                                   problem, cell->name().id(), shell_quoted(wider)));
     }
   }
   const bool is_whole = glob.ends_with('*') || std::ranges::count(glob, '/') == 4;
-  throw InputError(fmt::format("{}; {}", problem, suggestions(is_whole ? glob : glob + '*', available)));
+  throw InputError(
+      fmt::format("{}; {}", problem, suggestions(is_whole ? glob : glob + '*', available)));
 }
 
 }  // namespace
@@ -135,9 +137,11 @@ Cell find_cell(const std::string& id, const std::string& device) {
   std::vector<Gpu> gpus = emulated_gpus({"all"});
   if (device != "auto" || id.find("/cuda_") != std::string::npos) gpus = {require_real_gpu(device)};
   const std::vector<Cell> cells = cells_on(gpus);
-  const auto found = std::ranges::find(cells, id, [](const Cell& cell) { return cell.name().id(); });
+  const auto found =
+      std::ranges::find(cells, id, [](const Cell& cell) { return cell.name().id(); });
   if (found != cells.end()) return *found;
-  throw InputError(fmt::format("there is no cell {}; {}", shell_quoted(id), suggestions(id, cells)));
+  throw InputError(
+      fmt::format("there is no cell {}; {}", shell_quoted(id), suggestions(id, cells)));
 }
 
 std::string options_selecting(const Cell& cell) {

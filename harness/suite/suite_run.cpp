@@ -14,13 +14,17 @@ namespace {
 
 void suggest_commands(Verdict& verdict, const Cell& cell, const SuiteOptions& options) {
   const std::string seed = options.seed ? fmt::format(" --seed {}", *options.seed) : "";
-  verdict.next_commands.push_back(fmt::format("look closer:  amp_regress run {}{}", cell.name().id(), seed));
+  verdict.next_commands.push_back(
+      fmt::format("look closer:  amp_regress run {}{}", cell.name().id(), seed));
   // accept would refuse any other failure.
-  const bool only_golden_failed = verdict.outcome == verdict.expected && verdict.resume != Match::mismatch;
+  const bool only_golden_failed =
+      verdict.outcome == verdict.expected && verdict.resume != Match::mismatch;
   if (!verdict.golden || !only_golden_failed) return;
-  verdict.next_commands.push_back(fmt::format(
-      "if intended:  amp_regress accept {}{}", options_selecting(cell),
-      options.golden_folder_is_default ? "" : " --golden " + shell_quoted(options.golden_folder.string())));
+  verdict.next_commands.push_back(
+      fmt::format("if intended:  amp_regress accept {}{}", options_selecting(cell),
+                  options.golden_folder_is_default
+                      ? ""
+                      : " --golden " + shell_quoted(options.golden_folder.string())));
 }
 
 }  // namespace
@@ -28,7 +32,10 @@ void suggest_commands(Verdict& verdict, const Cell& cell, const SuiteOptions& op
 Job job_for(const Cell& cell) { return {.cell = cell.name(), .cuda_index = cell.gpu.index}; }
 
 Verdict skipped(const Cell& cell, const std::string& reason) {
-  return {.name = cell.name(), .emulated = cell.gpu.emulated(), .status = Status::skip, .reasons = {reason}};
+  return {.name = cell.name(),
+          .emulated = cell.gpu.emulated(),
+          .status = Status::skip,
+          .reasons = {reason}};
 }
 
 Verdict unjudged(const Cell& cell, const JobResult& result) {
@@ -61,7 +68,8 @@ void SuiteRun::submit(const Cell& cell) {
   job.seed = options_.seed;
   job.rounding_variant = options_.rounding_variant;
   job.round_trip = is_dynamic(cell.scaler) && !options_.seed;
-  if (options_.op_trace_folder) job.op_trace_file = op_trace_file(*options_.op_trace_folder, job.cell);
+  if (options_.op_trace_folder)
+    job.op_trace_file = op_trace_file(*options_.op_trace_folder, job.cell);
   tickets_[id] = pool_.submit(std::move(job));
 }
 
@@ -83,7 +91,8 @@ std::optional<Verdict> SuiteRun::verdict_without_golden(const Cell& cell) {
   verdict.expected = cell.scenario->expect(cell);
   if (!result->trace) return verdict;
   // A control that broke down fails on its own account, and is nothing to measure against.
-  const bool has_control = control->trace && outcome_of(*control->trace, nullptr) == Outcome::healthy;
+  const bool has_control =
+      control->trace && outcome_of(*control->trace, nullptr) == Outcome::healthy;
   judge_outcome(verdict, *result->trace, has_control ? &*control->trace : nullptr,
                 cell.scenario->divergence_bound);
   if (result->resumed) judge_resume(verdict, *result->trace, *result->resumed, result->resumed_at);

@@ -31,9 +31,11 @@ bool has_avx2() {
 
 JobResult run_with_chosen_kernels(const Job& job, const std::function<void()>& on_step) {
   try {
-    if (const char* const target = std::getenv("AMP_REGRESS_VECTOR_TARGET")) use_vector_target(target);
+    if (const char* const target = std::getenv("AMP_REGRESS_VECTOR_TARGET"))
+      use_vector_target(target);
   } catch (const InputError& error) {
-    return {.failure = std::string("AMP_REGRESS_VECTOR_TARGET: ") + error.what(), .is_bad_input = true};
+    return {.failure = std::string("AMP_REGRESS_VECTOR_TARGET: ") + error.what(),
+            .is_bad_input = true};
   }
   return run_job(job, on_step);
 }
@@ -72,12 +74,13 @@ void serve_if_worker() {
 std::vector<std::string> worker_environment() {
   // LibTorch and MKL read these once, as they load. `sum` varies with the thread count, `softmax`
   // with the vector width, and `exp` and `log` with MKL's code path.
-  std::map<std::string, std::string> variables{{worker_variable, "1"},
-                                               {"OMP_NUM_THREADS", "1"},
-                                               {"MKL_NUM_THREADS", "1"},
-                                               {"MKL_CBWR", "COMPATIBLE"},
-                                               {"ATEN_CPU_CAPABILITY", has_avx2() ? "avx2" : "default"},
-                                               {"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}};
+  std::map<std::string, std::string> variables{
+      {worker_variable, "1"},
+      {"OMP_NUM_THREADS", "1"},
+      {"MKL_NUM_THREADS", "1"},
+      {"MKL_CBWR", "COMPATIBLE"},
+      {"ATEN_CPU_CAPABILITY", has_avx2() ? "avx2" : "default"},
+      {"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}};
   std::vector<std::string> environment;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;

@@ -38,7 +38,8 @@ int default_worker_count() {
 void stop_pools_on_signals() {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     // Under nohup, SIGHUP is ignored and should stay so.
-    if (std::signal(signal, [](int number) { received_signal = number; }) == SIG_IGN && signal == SIGHUP) {
+    if (std::signal(signal, [](int number) { received_signal = number; }) == SIG_IGN &&
+        signal == SIGHUP) {
       std::signal(signal, SIG_IGN);
     }
   }

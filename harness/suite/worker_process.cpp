@@ -24,7 +24,8 @@ std::vector<std::string> worker_command() {
   const char* const wrapper = std::getenv("AMP_REGRESS_WORKER_WRAPPER");
   std::vector<std::string> words = split(wrapper == nullptr ? "" : wrapper, ' ');
   std::erase(words, "");
-  words.push_back(words.empty() ? this_program : std::filesystem::read_symlink(this_program).string());
+  words.push_back(words.empty() ? this_program
+                                : std::filesystem::read_symlink(this_program).string());
   return words;
 }
 
@@ -37,7 +38,8 @@ std::vector<char*> null_terminated(std::vector<std::string>& words) {
 }
 
 std::string cause_of_death(int status) {
-  if (!WIFSIGNALED(status)) return fmt::format("the worker exited with status {}", WEXITSTATUS(status));
+  if (!WIFSIGNALED(status))
+    return fmt::format("the worker exited with status {}", WEXITSTATUS(status));
   const int signal = WTERMSIG(status);
   return fmt::format("the worker crashed with signal {} ({}){}", signal, strsignal(signal),
                      signal == SIGKILL ? "; the machine may have run out of memory" : "");
@@ -62,11 +64,13 @@ WorkerProcess::WorkerProcess() {
   posix_spawn_file_actions_adddup2(&actions, workers_end.get(), worker_socket);
   // What a scenario prints must not mix with a report that is piped.
   posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-  const int error = posix_spawnp(&pid_, program.c_str(), &actions, nullptr,
-                                 null_terminated(command).data(), null_terminated(environment).data());
+  const int error =
+      posix_spawnp(&pid_, program.c_str(), &actions, nullptr, null_terminated(command).data(),
+                   null_terminated(environment).data());
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {
-    throw InputError(fmt::format("cannot start a worker with {}: {}", program, std::strerror(error)));
+    throw InputError(
+        fmt::format("cannot start a worker with {}: {}", program, std::strerror(error)));
   }
 }
 

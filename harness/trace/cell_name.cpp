@@ -11,10 +11,13 @@ constexpr std::array<std::string_view, 4> scaler_names{"off", "static", "dynamic
 
 }  // namespace
 
-std::string_view name_of(Scaler scaler) { return scaler_names.at(static_cast<std::size_t>(scaler)); }
+std::string_view name_of(Scaler scaler) {
+  return scaler_names.at(static_cast<std::size_t>(scaler));
+}
 
 std::string CellName::id() const {
-  return fmt::format("{}/{}/{}/{}/{}", scenario, device, name_of(precision), guard, name_of(scaler));
+  return fmt::format("{}/{}/{}/{}/{}", scenario, device, name_of(precision), guard,
+                     name_of(scaler));
 }
 
 std::filesystem::path CellName::file() const {

@@ -16,8 +16,8 @@ constexpr int format_version = 1;
 constexpr const char* metadata_name = "amp_regress";
 
 std::string checksum_of(const StoredTensor& tensor) {
-  return to_hex(digest_of(
-      fmt::format("{} {} {}", tensor.dtype, fmt::join(tensor.shape, ","), digest_of(tensor.bytes))));
+  return to_hex(digest_of(fmt::format("{} {} {}", tensor.dtype, fmt::join(tensor.shape, ","),
+                                      digest_of(tensor.bytes))));
 }
 
 }  // namespace
@@ -35,7 +35,8 @@ std::string checkpoint_bytes(const Trace& trace, std::map<std::string, StoredTen
 Checkpoint parse_checkpoint(std::string_view bytes, const std::string& file) {
   Safetensors content = parse_safetensors(bytes, file);
   if (!content.metadata.contains(metadata_name)) {
-    throw InputError(fmt::format("{}: a safetensors file, but not an amp_regress checkpoint", file));
+    throw InputError(
+        fmt::format("{}: a safetensors file, but not an amp_regress checkpoint", file));
   }
   const JsonReader document = JsonReader::parse(content.metadata.at(metadata_name), file);
   document.check_format("checkpoint", format_version);

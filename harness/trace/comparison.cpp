@@ -26,7 +26,7 @@ std::string quantity_name(std::size_t index, const std::vector<std::string>& mod
 }
 
 TraceDifference differing(int step, std::string quantity, std::string actual, std::string reference,
-                     std::string detail = "") {
+                          std::string detail = "") {
   return {.step = step,
           .quantity = fmt::format("{} at step {}", quantity, step),
           .actual = std::move(actual),
@@ -71,8 +71,13 @@ Found value_beyond(const Trace& actual, const Trace& reference, int step,
   return std::nullopt;
 }
 
+struct SkipCounts {
+  int actual = 0;
+  int reference = 0;
+};
+
 Found step_beyond(const Trace& actual, const Trace& reference, int step,
-                  const StepTolerance& tolerance, int extra_skips) {
+                  const StepTolerance& tolerance, SkipCounts skips) {
   const StepRecord& ours = actual.steps[step];
   const StepRecord& theirs = reference.steps[step];
   const bool same_scale = relative_distance(ours.loss_scale, theirs.loss_scale) == 0;
@@ -81,23 +86,20 @@ Found step_beyond(const Trace& actual, const Trace& reference, int step,
     return differing(step, "loss scale", text_of(ours.loss_scale), text_of(theirs.loss_scale));
   }
   // Where the scalers may be out of step, one run overflows while the other does not.
-  const bool skips_fit = std::abs(extra_skips) <= tolerance.skips;
-  const bool out_of_step =
-      (ours.skipped || theirs.skipped) && skips_fit && (ours.skipped != theirs.skipped || !same_scale);
+  const bool skips_fit = std::abs(skips.actual - skips.reference) <= tolerance.skips;
+  const bool out_of_step = (ours.skipped || theirs.skipped) && skips_fit &&
+                           (ours.skipped != theirs.skipped || !same_scale);
   if (Found found = value_beyond(actual, reference, step, tolerance.bounds,
                                  out_of_step ? 1 : tolerance.bounds.size())) {
     return found;
   }
-  const auto update_of = [](const StepRecord& record) {
-    if (record.skipped) return "skipped";
-    return record.changed_weights ? "taken" : "without effect";
-  };
   if (!skips_fit) {
-    return differing(step, "the update", update_of(ours), update_of(theirs),
-                     fmt::format("{:+} skipped steps by then", extra_skips));
+    return differing(step, "the count of skipped steps", std::to_string(skips.actual),
+                     std::to_string(skips.reference));
   }
   if (tolerance.bounds[0] == 0 && ours.changed_weights != theirs.changed_weights) {
-    return differing(step, "the update", update_of(ours), update_of(theirs));
+    return differing(step, "the update", ours.changed_weights ? "effective" : "without effect",
+                     theirs.changed_weights ? "an effective one" : "one without effect");
   }
   return std::nullopt;
 }
@@ -105,11 +107,11 @@ Found step_beyond(const Trace& actual, const Trace& reference, int step,
 Found event_beyond(std::string quantity, std::optional<int> actual, std::optional<int> reference,
                    const StepRange& range) {
   if (range.contains(actual)) return std::nullopt;
-  return TraceDifference{.step = std::min(actual.value_or(StepRange::never),
-                                     reference.value_or(StepRange::never)),
-                    .quantity = std::move(quantity),
-                    .actual = text_of(actual),
-                    .reference = text_of(reference)};
+  return TraceDifference{
+      .step = std::min(actual.value_or(StepRange::never), reference.value_or(StepRange::never)),
+      .quantity = std::move(quantity),
+      .actual = text_of(actual),
+      .reference = text_of(reference)};
 }
 
 Found ending_differs(const Trace& actual, const Trace& reference, const StepRange& bad_loss) {
@@ -125,9 +127,9 @@ Found ending_differs(const Trace& actual, const Trace& reference, const StepRang
     return std::nullopt;
   }
   return TraceDifference{.step = common,
-                    .quantity = "the number of steps",
-                    .actual = std::to_string(actual.steps.size()),
-                    .reference = std::to_string(reference.steps.size())};
+                         .quantity = "the number of steps",
+                         .actual = std::to_string(actual.steps.size()),
+                         .reference = std::to_string(reference.steps.size())};
 }
 
 Found earliest(std::initializer_list<Found> candidates) {
@@ -141,19 +143,20 @@ Found earliest(std::initializer_list<Found> candidates) {
 }  // namespace
 
 std::optional<TraceDifference> first_difference(const Trace& actual, const Trace& reference,
-                                           const Tolerance& tolerance) {
+                                                const Tolerance& tolerance) {
   if (actual.modules != reference.modules) {
     return TraceDifference{.quantity = "the list of modules",
-                      .actual = fmt::to_string(fmt::join(actual.modules, " ")),
-                      .reference = fmt::to_string(fmt::join(reference.modules, " "))};
+                           .actual = fmt::to_string(fmt::join(actual.modules, " ")),
+                           .reference = fmt::to_string(fmt::join(reference.modules, " "))};
   }
   Found in_steps;
-  int extra_skips = 0;
-  for (int step = 0; step < std::min(std::ssize(actual.steps), std::ssize(reference.steps)) && !in_steps;
+  SkipCounts skips;
+  for (int step = 0;
+       step < std::min(std::ssize(actual.steps), std::ssize(reference.steps)) && !in_steps;
        ++step) {
-    extra_skips += static_cast<int>(actual.steps[step].skipped) -
-                   static_cast<int>(reference.steps[step].skipped);
-    in_steps = step_beyond(actual, reference, step, tolerance.steps[step], extra_skips);
+    skips.actual += actual.steps[step].skipped ? 1 : 0;
+    skips.reference += reference.steps[step].skipped ? 1 : 0;
+    in_steps = step_beyond(actual, reference, step, tolerance.steps[step], skips);
   }
   return earliest({in_steps, ending_differs(actual, reference, tolerance.first_bad_loss_step),
                    event_beyond("the first bad loss step", first_bad_loss_step(actual),
@@ -168,16 +171,17 @@ std::optional<TraceDifference> first_difference(const Trace& actual, const Trace
   for (int step = 0; step < common && !in_bits; ++step) {
     const std::uint64_t ours = actual.steps[step].digest;
     const std::uint64_t theirs = reference.steps[step].digest;
-    if (ours != theirs) in_bits = differing(step, "the gradients' digest", to_hex(ours), to_hex(theirs));
+    if (ours != theirs)
+      in_bits = differing(step, "the gradients' digest", to_hex(ours), to_hex(theirs));
   }
   Found first =
       earliest({first_difference(actual, reference, uniform_tolerance(reference, 0)), in_bits});
   if (!first && actual.state_digest != reference.state_digest) {
     first = TraceDifference{.step = common,
-                       .quantity = "the final state's digest",
-                       .actual = to_hex(actual.state_digest),
-                       .reference = to_hex(reference.state_digest),
-                       .detail = "it covers weights, buffers, optimiser, EMA and scaler"};
+                            .quantity = "the final state's digest",
+                            .actual = to_hex(actual.state_digest),
+                            .reference = to_hex(reference.state_digest),
+                            .detail = "it covers weights, buffers, optimiser, EMA and scaler"};
   }
   if (first && first->step > 0) {
     first->detail += first->detail.empty() ? "" : "; ";

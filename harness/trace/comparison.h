@@ -24,7 +24,7 @@ std::optional<TraceDifference> first_difference(const Trace& actual, const Trace
 
 /// Non-finite values by kind, events within their spread, numbers within their bounds.
 std::optional<TraceDifference> first_difference(const Trace& actual, const Trace& reference,
-                                           const Tolerance& tolerance);
+                                                const Tolerance& tolerance);
 
 /// "loss at step 3 is 1.5, golden has 1.25; ..." where `reference_name` is "golden".
 std::string describe(const TraceDifference& difference, std::string_view reference_name);

@@ -26,7 +26,8 @@ StepRange read_range(const JsonReader& entry) {
 
 Json json_of(const StepTolerance& tolerance, std::size_t step) {
   Json bounds = Json::array();
-  for (const double bound : tolerance.bounds) bounds.push_back(std::isinf(bound) ? Json() : Json(bound));
+  for (const double bound : tolerance.bounds)
+    bounds.push_back(std::isinf(bound) ? Json() : Json(bound));
   return {{"step", step},
           {"bounds", bounds},
           {"skips", tolerance.skips},
@@ -52,7 +53,8 @@ std::string golden_text(const Golden& golden) {
       {"first_bad_grad_step", json_of(golden.tolerance.first_bad_grad_step)},
       {"first_bad_loss_step", json_of(golden.tolerance.first_bad_loss_step)}};
   Json steps = Json::array();
-  for (const StepTolerance& step : golden.tolerance.steps) steps.push_back(json_of(step, steps.size()));
+  for (const StepTolerance& step : golden.tolerance.steps)
+    steps.push_back(json_of(step, steps.size()));
   document["tolerance"] = std::move(steps);
   return checksummed_text(std::move(document));
 }

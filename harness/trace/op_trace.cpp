@@ -59,8 +59,7 @@ OpTrace parse_op_trace(std::string_view text, const std::string& file) {
 }
 
 std::optional<std::string> first_differing_op(const OpTrace& a, const OpTrace& b) {
-  const auto end =
-      std::min(a.first_step + std::ssize(a.steps), b.first_step + std::ssize(b.steps));
+  const auto end = std::min(a.first_step + std::ssize(a.steps), b.first_step + std::ssize(b.steps));
   for (int step = std::max(a.first_step, b.first_step); step < end; ++step) {
     const std::vector<OpRecord>& ops_a = a.steps[step - a.first_step];
     const std::vector<OpRecord>& ops_b = b.steps[step - b.first_step];

@@ -26,8 +26,9 @@ std::optional<int> first_step(const Trace& trace, bool (*matches)(const StepReco
 std::uint64_t digest_of(const Trace& trace) {
   std::vector<std::uint64_t> words{trace.error ? 1U : 0U};
   for (const StepRecord& step : trace.steps) {
-    words.insert(words.end(), {canonical_bits(step.loss), canonical_bits(step.loss_scale),
-                               step.skipped ? 1U : 0U, step.changed_weights ? 1U : 0U, step.digest});
+    words.insert(words.end(),
+                 {canonical_bits(step.loss), canonical_bits(step.loss_scale),
+                  step.skipped ? 1U : 0U, step.changed_weights ? 1U : 0U, step.digest});
   }
   return digest_of(words);
 }

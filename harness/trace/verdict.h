@@ -38,7 +38,8 @@ struct Verdict {
 };
 
 /// Sets the outcome, and fails a verdict whose outcome is not the expected one. That includes a
-/// failure that has stopped reproducing, and a run that looks healthy but has no control to prove it.
+/// failure that has stopped reproducing, and a run that looks healthy but has no control to prove
+/// it.
 void judge_outcome(Verdict& verdict, const Trace& trace, const Trace* control, double bound);
 
 /// Bit for bit where the golden comes from the same environment, unless `always_tolerant`; else

@@ -74,7 +74,8 @@ std::vector<std::string> load_checkpoint(Trainer& trainer, const Checkpoint& che
   const std::set<std::string> stored = scalers_in(checkpoint.tensors);
   for (const auto& [name, tensor] : checkpoint.tensors) {
     if (state.contains(name) || !wanted.contains(scaler_owning(name))) continue;
-    throw InputError(fmt::format("{}: holds {}, which this cell has no place for", checkpoint.file, name));
+    throw InputError(
+        fmt::format("{}: holds {}, which this cell has no place for", checkpoint.file, name));
   }
   for (const auto& [name, tensor] : state) {
     if (stored.contains(scaler_owning(name))) restore(tensor, name, checkpoint);

@@ -13,7 +13,9 @@ namespace amp_regress {
 namespace {
 
 // The digest holds the exact bits, so these numbers only have to be readable.
-double seven_digits(double value) { return std::strtod(fmt::format("{:.6e}", value).c_str(), nullptr); }
+double seven_digits(double value) {
+  return std::strtod(fmt::format("{:.6e}", value).c_str(), nullptr);
+}
 
 }  // namespace
 

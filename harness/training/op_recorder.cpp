@@ -15,7 +15,8 @@ bool computes_values(const c10::FunctionSchema& schema) {
   const std::string_view name = base_name(schema);
   const bool is_view = !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr &&
                        !is_written(schema.returns()[0]);
-  return !is_view && name != "_unsafe_view" && !has_word(name, "empty") && !has_word(name, "resize");
+  return !is_view && name != "_unsafe_view" && !has_word(name, "empty") &&
+         !has_word(name, "resize");
 }
 
 void record(const OpCall& call, std::vector<OpRecord>& records) {
@@ -25,7 +26,8 @@ void record(const OpCall& call, std::vector<OpRecord>& records) {
   for (const c10::IValue& result : call.results()) {
     if (!result.isTensor()) continue;
     const at::Tensor& tensor = result.toTensor();
-    if (!tensor.defined() || !tensor.is_floating_point() || tensor.layout() != at::kStrided) continue;
+    if (!tensor.defined() || !tensor.is_floating_point() || tensor.layout() != at::kStrided)
+      continue;
     description += fmt::format(" {}[{}]", c10::toString(tensor.scalar_type()),
                                fmt::join(tensor.sizes().vec(), ", "));
     digests.push_back(summary_of(tensor).digest);

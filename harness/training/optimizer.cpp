@@ -82,7 +82,8 @@ void Optimizer::update(Slot& slot, double learning_rate) const {
   slot.parameter.add_(gradient, -learning_rate);
 }
 
-void Optimizer::adaptive_update(Slot& slot, const at::Tensor& gradient, double learning_rate) const {
+void Optimizer::adaptive_update(Slot& slot, const at::Tensor& gradient,
+                                double learning_rate) const {
   const auto step = static_cast<double>(*slot.steps.const_data_ptr<std::int64_t>());
   slot.first_moment.lerp_(gradient, 1 - options_.beta1);
   slot.second_moment.mul_(options_.beta2).addcmul_(gradient, gradient, 1 - options_.beta2);

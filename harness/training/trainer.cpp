@@ -82,7 +82,8 @@ double Trainer::accumulate_gradients() {
     total += loss.item<double>();
   }
   if (options_.neutral_factor != 1) {
-    for (const at::Tensor& gradient : optimizer_.gradients()) gradient.div_(options_.neutral_factor);
+    for (const at::Tensor& gradient : optimizer_.gradients())
+      gradient.div_(options_.neutral_factor);
   }
   return total / task_.micro_batches;
 }

@@ -1,0 +1,44 @@
+add_subdirectory(arithmetic)
+
+add_executable(trace_tests trace/comparison_test.cpp trace/files_test.cpp trace/outcome_test.cpp)
+target_link_libraries(trace_tests PRIVATE amp_regress_trace GTest::gmock GTest::gtest_main)
+gtest_discover_tests(trace_tests DISCOVERY_MODE PRE_TEST)
+
+add_executable(torch_tests
+  device/attention_test.cpp device/autocast_test.cpp device/convolution_ops_test.cpp
+  device/gpu_test.cpp device/matrix_ops_test.cpp device/widened_ops_test.cpp
+  training/guards_test.cpp training/trainer_test.cpp)
+target_link_libraries(torch_tests PRIVATE amp_regress_models GTest::gmock GTest::gtest_main)
+reuse_torch_header(torch_tests)
+gtest_discover_tests(torch_tests
+  DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
+
+# The programs that the Python tests drive.
+add_executable(fixture_suite fixtures/main.cpp fixtures/scenarios.cpp)
+target_link_libraries(fixture_suite PRIVATE amp_regress_cli amp_regress_models)
+reuse_torch_header(fixture_suite)
+
+add_executable(record_cases reference/record_cases.cpp)
+target_link_libraries(record_cases PRIVATE amp_regress_models)
+reuse_torch_header(record_cases)
+
+add_library(stub_driver SHARED fixtures/stub_driver.cpp)
+target_link_libraries(stub_driver PRIVATE amp_regress_options)
+set_target_properties(stub_driver PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/stub_driver")
+
+add_library(die_while_writing MODULE fixtures/die_while_writing.cpp)
+target_link_libraries(die_while_writing PRIVATE amp_regress_options)
+set_target_properties(die_while_writing PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+
+# Without libFuzzer these are only compiled, which keeps them from rotting.
+option(AMP_REGRESS_FUZZ "Link the fuzzers with libFuzzer, which needs Clang" OFF)
+foreach(fuzzer capture_fuzzer stored_files_fuzzer)
+  if(AMP_REGRESS_FUZZ)
+    add_executable(${fuzzer} fuzz/${fuzzer}.cpp)
+    target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${fuzzer} OBJECT fuzz/${fuzzer}.cpp)
+  endif()
+  target_link_libraries(${fuzzer} PRIVATE amp_regress_report)
+endforeach()

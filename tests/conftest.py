@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+from program.runner import Program
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session")
+def build():
+    return Path(os.environ.get("AMP_REGRESS_BUILD", ROOT / "build"))
+
+
+@pytest.fixture
+def amp(build, tmp_path):
+    """The real program, in an empty folder."""
+    return Program(build / "bin/amp_regress", tmp_path)
+
+
+@pytest.fixture
+def suite(build, tmp_path):
+    """The same program with the scenarios of fixtures/scenarios.cpp, and goldens in ./golden."""
+    return Program(build / "bin/fixture_suite", tmp_path)

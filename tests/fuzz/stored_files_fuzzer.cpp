@@ -1,0 +1,48 @@
+// Any bytes must give a value or an InputError, from every reader of stored files. What does parse
+// must be safe to compare and to write again.
+#include <cstdint>
+#include <cstdlib>
+#include <string_view>
+
+#include "harness/io/input_error.h"
+#include "harness/report/output_folder.h"
+#include "harness/trace/checkpoint_file.h"
+#include "harness/trace/comparison.h"
+#include "harness/trace/golden.h"
+#include "harness/trace/op_trace.h"
+#include "harness/trace/trace_file.h"
+
+namespace amp_regress {
+namespace {
+
+void read_golden(std::string_view text) {
+  const Golden golden = parse_golden(text, "fuzz");
+  const Golden again = parse_golden(golden_text(golden), "again");
+  if (again.altered || first_difference(again.trace, golden.trace)) std::abort();
+  first_difference(again.trace, golden.trace, golden.tolerance);
+  chaotic_steps(golden.trace, golden.tolerance);
+}
+
+void read_op_trace(std::string_view text) {
+  const OpTrace trace = parse_op_trace(text, "fuzz");
+  if (first_differing_op(trace, parse_op_trace(op_trace_text(trace), "again"))) std::abort();
+}
+
+}  // namespace
+}  // namespace amp_regress
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace amp_regress;
+  using Reader = void (*)(std::string_view);
+  for (const Reader read : std::initializer_list<Reader>{
+           read_golden, read_op_trace, [](std::string_view text) { parse_trace(text, "fuzz"); },
+           [](std::string_view text) { parse_results(text, "fuzz"); },
+           [](std::string_view bytes) { parse_checkpoint(bytes, "fuzz"); }}) {
+    try {
+      read({reinterpret_cast<const char*>(data), size});
+    } catch (const InputError&) {
+      continue;
+    }
+  }
+  return 0;
+}

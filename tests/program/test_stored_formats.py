@@ -1,0 +1,25 @@
+"""Files that a release wrote open in every later one. Never regenerate tests/formats."""
+
+from pathlib import Path
+
+import pytest
+
+from program.runner import SMALL
+
+VERSIONS = sorted((Path(__file__).parent.parent / "formats").glob("v*"))
+
+
+@pytest.mark.parametrize("samples", VERSIONS, ids=lambda folder: folder.name)
+def test_each_kind_of_file_opens(suite, samples):
+    assert suite.cell(f"--filter {SMALL} --golden '{samples}/golden'")["golden"] != "mismatch"
+    assert (
+        suite.cell(f"run {SMALL} --resume '{samples}/checkpoint.safetensors'")["outcome"]
+        == "healthy"
+    )
+    assert "0 of 2 rows differ" in suite(f"calibrate --against '{samples}/capture.txt'").stdout
+    suite(f"run {SMALL} --steps 2 --seed 1 --trace-ops --out now")
+    assert "first op: op 0 of step 0" in suite(f"diff '{samples}/out' now", status=1).stdout
+
+
+def test_there_are_samples():
+    assert VERSIONS
