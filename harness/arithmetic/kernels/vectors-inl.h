@@ -2,7 +2,11 @@
 
 // Loops over registers must unroll, or their arrays go to memory.
 #undef AMP_REGRESS_UNROLL
+#ifdef __SANITIZE_ADDRESS__
+#define AMP_REGRESS_UNROLL  // With a check on every access, unrolled loops take minutes to compile.
+#else
 #define AMP_REGRESS_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace amp_regress::internal::HWY_NAMESPACE {
