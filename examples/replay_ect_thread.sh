@@ -13,10 +13,10 @@ printf '\n== Train with a fixed scale of 1000, and save at tick 30.\n'
 "$amp_regress" run $cell/static --steps 150 --save "$checkpoint"
 
 printf '\n== Go on. The loss turns NaN.\n'
-"$amp_regress" run $cell/static --steps 275 --resume "$checkpoint"
+"$amp_regress" run $cell/static --resume "$checkpoint"
 
 printf '\n== Go back to tick 30, and halve the scale. It fails again, a stage later.\n'
-"$amp_regress" run $cell/static --steps 275 --resume "$checkpoint" --loss-scale 500
+"$amp_regress" run $cell/static --resume "$checkpoint" --loss-scale 500
 
 printf '\n== Go back once more, with a dynamic scaler. It overrides the fixed scale, and finishes.\n'
-"$amp_regress" run $cell/dynamic --steps 275 --resume "$checkpoint" --loss-scale 500
+"$amp_regress" run $cell/dynamic --resume "$checkpoint" --loss-scale 500

@@ -84,7 +84,8 @@ at::Tensor Dropout::forward(const at::Tensor& input) {
   std::vector<std::int64_t> sizes = input.sizes().vec();
   if (what_ == Of::samples) std::fill(sizes.begin() + 1, sizes.end(), 1);
   const double kept = 1 - probability_;
-  return input * (random_.bernoulli(sizes, kept) / kept).to(input.device(), input.scalar_type());
+  return input * random_.bernoulli(sizes, kept).to(input.device(), input.scalar_type()) *
+         (1 / kept);
 }
 
 }  // namespace amp_regress::models

@@ -49,7 +49,9 @@ const RegisteredScenario scenario{{
     .task = decoder_with_cancelling_filters,
     .expect =
         [](const Cell& cell) {
-          const bool sums_in_fp16 = cell.precision == fp16 && !cell.gpu.has_tensor_cores;
+          // The report covers the GTX 16 series' chips, and says nothing of older cards.
+          const bool is_affected = !cell.gpu.has_tensor_cores && cell.gpu.capability.major == 7;
+          const bool sums_in_fp16 = cell.precision == fp16 && is_affected;
           return sums_in_fp16 && cell.guard == none ? nonfinite_loss : healthy;
         },
     .skip =

@@ -98,6 +98,7 @@ const RegisteredScenario scenario{{
     .guards = {none, nan_to_num},
     .scalers = {off, fixed, dynamic},
     .steps = 250,
+    .sound_steps = 50,
     .pretraining = Pretraining{.steps = 150, .task = denoising},
     .task = consistency_tuning,
     .expect = expected_outcome,

@@ -73,7 +73,7 @@ const RegisteredScenario scenario{{
           const bool is_idle = cell.guard == fp32_features && cell.precision != fp16;
           return is_idle ? "fp32_features acts only under fp16 autocast" : "";
         },
-    // This network magnifies any rounding, so two correct runs' final losses differ by about 6%.
+    // This network magnifies any rounding: two correct runs' final losses were up to 11% apart.
     .divergence_bound = 0.5,
 }};
 

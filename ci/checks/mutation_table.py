@@ -91,7 +91,8 @@ MUTATIONS = [
         "Convolutions sum in fp16",
         "harness/device/convolution_ops.cpp",
         "  conv.memory_format = conv.input.",
-        "  if (conv.arithmetic.input == Format::fp16) conv.arithmetic = {Format::fp16, Format::fp16};\n  conv.memory_format = conv.input.",
+        "  conv.arithmetic = {conv.arithmetic.input, conv.arithmetic.input};\n"
+        "  conv.memory_format = conv.input.",
         SEGMENTER,
     ),
     Mutation(

@@ -106,8 +106,8 @@ Capture parse_header(std::string_view line, const Place& place) {
                            input_name, accumulator_name));
   }
   const auto terms = parse_unsigned<std::size_t>(terms_text, 10);
-  if (!terms || *terms < 1 || *terms > kMaxCaptureTerms) {
-    place.fail(fmt::format("terms must be a whole number from 1 to {}, got {}", kMaxCaptureTerms,
+  if (!terms || *terms < 1 || *terms > max_capture_terms) {
+    place.fail(fmt::format("terms must be a whole number from 1 to {}, got {}", max_capture_terms,
                            quote(terms_text)));
   }
   return {

@@ -11,7 +11,7 @@ namespace amp_regress {
 
 /// The most products in one row. The number of rows is limited only by the text's size, and a
 /// parsed capture takes less memory than its text.
-inline constexpr std::size_t kMaxCaptureTerms = 1'000'000;
+inline constexpr std::size_t max_capture_terms = 1'000'000;
 
 /// One dot product: the GPU computed `result` from `start` and the products of `a` and `b`.
 struct CaptureRow {

@@ -77,11 +77,13 @@ class Acceptance {
   static bool find_change(Update& update, const Golden& old) {
     const Trace& trace = update.golden.trace;
     std::vector<std::string> changes = changes_between(old.trace.settings, trace.settings);
-    if (const auto difference = first_difference(trace, old.trace)) {
+    if (const auto difference = old.repeats_exactly
+                                    ? first_difference(trace, old.trace)
+                                    : first_difference(trace, old.trace, old.tolerance)) {
       changes.push_back(describe(*difference, "the old golden"));
     }
     if (old.altered) changes.emplace_back("the old golden did not match its checksum");
-    if (changes.empty()) update.golden.tolerance = old.tolerance;
+    if (changes.empty() && old.repeats_exactly) update.golden.tolerance = old.tolerance;
     std::ranges::move(changes_between(old.trace.environment, trace.environment),
                       std::back_inserter(changes));
     update.change = fmt::to_string(fmt::join(changes, "\n  "));
@@ -90,8 +92,9 @@ class Acceptance {
 
   void submit_reruns(Update& update) {
     Job job = job_for(update.cell);
-    for (job.rounding_variant = 1; job.rounding_variant <= tolerance_reruns;
-         ++job.rounding_variant) {
+    // A real GPU also repeats the run as it is, to show whether it can.
+    for (job.rounding_variant = update.cell.gpu.emulated() ? 1 : 0;
+         job.rounding_variant <= tolerance_reruns; ++job.rounding_variant) {
       update.reruns.push_back(run_.pool().submit(job));
     }
   }
@@ -107,6 +110,8 @@ class Acceptance {
       }
       reruns.push_back(*result->trace);
     }
+    update.golden.repeats_exactly =
+        update.cell.gpu.emulated() || !first_difference(reruns.front(), update.golden.trace);
     update.golden.tolerance = measure_tolerance(update.golden.trace, reruns);
     return true;
   }

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <iostream>
 #include <set>
@@ -8,19 +9,20 @@
 #include "harness/io/files.h"
 #include "harness/report/console.h"
 #include "harness/report/output_folder.h"
+#include "harness/suite/cells.h"
 
 namespace amp_regress {
 namespace {
 
 int exit_status_of(const RunReport& report) {
-  std::set<std::string> unreadable;
+  std::set<std::string> bad_inputs;
   bool failed = false;
   for (const Verdict& cell : report.cells) {
     failed = failed || cell.status == Status::fail;
-    if (cell.unreadable_golden) unreadable.insert(cell.reasons.back());
+    if (!cell.bad_input.empty()) bad_inputs.insert(cell.bad_input);
   }
-  for (const std::string& message : unreadable) std::cerr << "amp_regress: " << message << '\n';
-  if (!unreadable.empty()) return exit_bad_input;
+  for (const std::string& message : bad_inputs) std::cerr << "amp_regress: " << message << '\n';
+  if (!bad_inputs.empty()) return exit_bad_input;
   return failed ? exit_failed : exit_passed;
 }
 
@@ -31,6 +33,10 @@ int check_cells(const Options& options, const SuiteOptions& suite) {
   const std::vector<Cell> cells = select_cells(options.selection);
   if (options.out) prepare_folder(*options.out);
   if (!options.seed) warn_of_orphaned_goldens(suite.golden_folder);
+
+  if (std::ranges::none_of(cells, [](const Cell& cell) { return skip_reason(cell).empty(); })) {
+    warn("every selected cell is skipped, so nothing is checked");
+  }
 
   stop_pools_on_signals();
   SuiteRun run(cells, suite);

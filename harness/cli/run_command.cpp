@@ -86,6 +86,10 @@ int run_one_cell(const Options& options) {
   if (const std::string reason = skip_reason(cell); !reason.empty()) {
     throw InputError(fmt::format("{} is not run: {}", options.cell, reason));
   }
+  if (!options.selection.emulate.empty()) {
+    // The name already gives the GPU; this throws unless --emulate includes it.
+    select_cells({.globs = {options.cell}, .emulate = options.selection.emulate});
+  }
   const Job job = job_from(options, cell);
   if (options.out) prepare_folder(*options.out);
   if (!options.save.empty()) prepare_file(options.save);
@@ -94,6 +98,7 @@ int run_one_cell(const Options& options) {
   WorkerPool pool(options.pool);
   const JobResult* const result = pool.wait_for(pool.submit(job));
   if (result == nullptr) return exit_failed;
+  if (result->is_bad_input) throw InputError(result->failure);
   std::ranges::for_each(result->warnings, warn);
   Verdict verdict = unjudged(cell, *result);
   if (result->trace) {
@@ -107,14 +112,13 @@ int run_one_cell(const Options& options) {
     verdict.outcome = outcome;
     verdict.has_op_trace = options.trace_ops;
     print_run(verdict, trace, outcome);
-  } else {
-    std::cerr << "amp_regress: " << result->failure << '\n';
   }
+  if (!result->failure.empty()) std::cerr << "amp_regress: " << result->failure << '\n';
 
   RunReport report{.seed = options.seed};
   add_verdict(report, cell, verdict);
   if (options.out) write_output_folder(*options.out, report);
-  return result->trace ? exit_passed : exit_failed;
+  return result->failure.empty() ? exit_passed : exit_failed;
 }
 
 }  // namespace amp_regress

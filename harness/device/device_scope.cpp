@@ -3,18 +3,19 @@
 #include <ATen/Context.h>
 
 namespace amp_regress {
-namespace {
 
-// A cell must repeat itself to be compared with a golden. Deterministic mode only warns, because
-// nll_loss2d has no deterministic kernel.
-void make_cuda_repeatable() {
-  at::Context& context = at::globalContext();
-  context.setBenchmarkCuDNN(false);
-  context.setDeterministicCuDNN(true);
-  context.setDeterministicAlgorithms(true, /*warn_only=*/true);
+RepeatableCuda::RepeatableCuda()
+    : was_benchmarking_(at::globalContext().benchmarkCuDNN()),
+      was_deterministic_(at::globalContext().deterministicAlgorithms()),
+      only_warned_(at::globalContext().deterministicAlgorithmsWarnOnly()) {
+  at::globalContext().setBenchmarkCuDNN(false);
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
 }
 
-}  // namespace
+RepeatableCuda::~RepeatableCuda() {
+  at::globalContext().setBenchmarkCuDNN(was_benchmarking_);
+  at::globalContext().setDeterministicAlgorithms(was_deterministic_, only_warned_);
+}
 
 Tf32Scope::Tf32Scope(bool allowed)
     : products_were_allowed_(at::globalContext().allowTF32CuBLAS()),
@@ -36,7 +37,7 @@ DeviceScope::DeviceScope(const Gpu& gpu, Format precision, int rounding_variant)
   if (gpu.emulated()) {
     emulation_.emplace(*gpu.profile, rounding_variant);
   } else {
-    make_cuda_repeatable();
+    repeatable_.emplace();
   }
 }
 

@@ -25,6 +25,21 @@ class Tf32Scope {
   bool convolutions_were_allowed_;
 };
 
+/// A cell must repeat itself to be compared with a golden. Deterministic mode, which cuDNN obeys
+/// too, only warns, because nll_loss2d has no deterministic kernel.
+class RepeatableCuda {
+ public:
+  RepeatableCuda();
+  ~RepeatableCuda();
+  RepeatableCuda(const RepeatableCuda&) = delete;
+  RepeatableCuda& operator=(const RepeatableCuda&) = delete;
+
+ private:
+  bool was_benchmarking_;
+  bool was_deterministic_;
+  bool only_warned_;
+};
+
 /// While one lives, tensors on `device()` compute as `gpu` does, be it real or emulated.
 class DeviceScope {
  public:
@@ -38,6 +53,7 @@ class DeviceScope {
   c10::DeviceGuard current_device_;
   Tf32Scope tf32_;
   std::optional<Emulation> emulation_;
+  std::optional<RepeatableCuda> repeatable_;
 };
 
 }  // namespace amp_regress

@@ -1,5 +1,6 @@
 #include "harness/device/op_hook.h"
 
+#include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -50,9 +51,17 @@ PlainOps::PlainOps()
                 c10::autograd_dispatch_keyset_with_ADInplaceOrView) {}
 
 OpObserver::OpObserver(std::function<void(const OpCall&)> after_op)
-    : after_op_(std::move(after_op)), outer_(std::exchange(innermost_observer, this)) {}
+    : after_op_(std::move(after_op)),
+      outer_(std::exchange(innermost_observer, this)),
+      backward_was_threaded_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
+  // A GPU's backward pass would run on a thread of its own, out of this observer's sight.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+}
 
-OpObserver::~OpObserver() { innermost_observer = outer_; }
+OpObserver::~OpObserver() {
+  innermost_observer = outer_;
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(backward_was_threaded_);
+}
 
 void OpObserver::notify(const OpCall& call) const {
   const PlainOps plain;

@@ -42,6 +42,7 @@ class OpObserver {
   std::function<void(const OpCall&)> after_op_;
   const OpObserver* outer_;
   OpHook hook_;
+  bool backward_was_threaded_;
 };
 
 }  // namespace amp_regress

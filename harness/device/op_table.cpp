@@ -1,6 +1,8 @@
 // Decides, once per op, who computes it under emulation.
 #include "harness/device/op_table.h"
 
+#include <ATen/ATen.h>
+
 #include <algorithm>
 #include <array>
 #include <map>
@@ -59,6 +61,16 @@ void run_attention(const OpCall& call) {
   check_operands(call) ? emulate_attention(call) : run_composite(call);
 }
 
+// CUDA's fused dropout scales in fp32; the CPU's rounds the factor to the tensor's type.
+void run_dropout(const OpCall& call) {
+  const at::Tensor input = call.arguments()[0].toTensor();
+  const double probability = call.find("p")->toDouble();
+  const bool is_fused = !call.schema().is_mutable() && call.find("train")->toBool() &&
+                        probability > 0 && probability < 1 && can_emulate(input);
+  if (!is_fused) return run_composite(call);
+  call.finish({std::get<0>(at::native_dropout(input, probability, true))});
+}
+
 // cuDNN runs a whole recurrent layer in one kernel, with casts and roundings of its own.
 void run_recurrent_layer(const OpCall& call) {
   Emulation::current()->note_unemulated(call.schema().name());
@@ -66,6 +78,7 @@ void run_recurrent_layer(const OpCall& call) {
 }
 
 const std::map<std::string_view, Handler> fused_ops{{"scaled_dot_product_attention", run_attention},
+                                                    {"dropout", run_dropout},
                                                     {"lstm", run_recurrent_layer},
                                                     {"gru", run_recurrent_layer},
                                                     {"rnn_tanh", run_recurrent_layer},

@@ -35,7 +35,9 @@ OpTrace load_op_trace(const fs::path& folder, const StoredCell& cell) {
 // Empty when the two agree.
 std::vector<std::string> differences(const fs::path& folder_a, const StoredCell& a,
                                      const fs::path& folder_b, const StoredCell& b) {
-  if (!a.digest && !b.digest) return {};
+  if (a.was_skipped && b.was_skipped) return {};
+  if (!a.digest && !b.digest)
+    return {"neither has a trace, after a crash, a hang or an interruption"};
   if (!a.digest || !b.digest) return {fmt::format("only {} has a trace", a.digest ? "A" : "B")};
   const Trace trace_a = load_trace(folder_a, a);
   const Trace trace_b = load_trace(folder_b, b);

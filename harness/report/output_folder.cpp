@@ -79,6 +79,8 @@ StoredResults parse_results(std::string_view text, const std::string& file) {
     const auto name = parse_cell_name(entry["id"].text());
     if (!name) entry["id"].fail("not a cell name");
     StoredCell cell{.name = *name, .has_op_trace = entry["op_trace"].boolean()};
+    cell.was_skipped =
+        entry["status"].text() == name_of(Status::skip) && !document["interrupted"].boolean();
     if (const auto digest = entry.find("digest")) cell.digest = digest->digest();
     if (!results.cells.emplace(name->id(), cell).second) entry["id"].fail("listed twice");
   }

@@ -19,6 +19,7 @@ struct StoredCell {
   CellName name;
   std::optional<std::uint64_t> digest;  ///< Empty for a cell that left no trace.
   bool has_op_trace = false;
+  bool was_skipped = false;  ///< On purpose, and not by an interruption.
 };
 
 struct StoredResults {

@@ -1,5 +1,7 @@
 #include "harness/suite/cell_training.h"
 
+#include <ATen/ATen.h>
+
 #include <array>
 #include <cmath>
 #include <map>
@@ -42,6 +44,14 @@ const State& pretrained_weights(const TrainingPlan& plan, const Pretraining& pre
   return cache[key];
 }
 
+// A real GPU's kernels cannot be told to round otherwise, so this is what varies its forward pass.
+void vary_last_bits_of_weights(const torch::nn::Module& model, int rounding_variant) {
+  Random random(rounding_variant);
+  for (const at::Tensor& weight : model.parameters()) {
+    weight.detach().mul_(1 + 0x1p-23 * (random.integers(weight.sizes(), 3) - 1));
+  }
+}
+
 Task make_task(const TrainingPlan& plan, Random& random) {
   const Scenario& scenario = *plan.cell.scenario;
   Task task = scenario.task({.guard = plan.cell.guard, .random = random});
@@ -53,6 +63,7 @@ Task make_task(const TrainingPlan& plan, Random& random) {
       tensor.detach().copy_(weights.at(name));
     }
   }
+  if (plan.rounding_variant != 0) vary_last_bits_of_weights(*task.model, plan.rounding_variant);
   return task;
 }
 

@@ -29,11 +29,11 @@ struct Job {
 };
 
 struct JobResult {
-  std::optional<Trace> trace;  ///< Empty after a failure.
+  std::optional<Trace> trace;  ///< Empty if the job broke down.
   std::optional<Trace> resumed;
   int resumed_at = 0;
   std::vector<std::string> warnings;
-  std::string failure;  ///< The worker crashed or hung, or the input was bad.
+  std::string failure;  ///< Why it did, or why the checkpoint was not saved.
   bool is_bad_input = false;
 };
 

@@ -79,10 +79,15 @@ void train(const Job& job, TrainingPlan plan, JobResult& result, Midpoint& midpo
 
   if (wanted_ops != nullptr) write_file(job.op_trace_file, op_trace_text(ops));
   if (job.save_file.empty()) return;
-  if (const auto checkpoint = training.checkpoint()) {
-    write_file(job.save_file, *checkpoint);
+  const auto checkpoint = training.checkpoint();
+  if (!checkpoint) {
+    result.failure = fmt::format("{} was not written, because training threw", job.save_file);
+  } else if (training.has_ended() && std::filesystem::exists(job.save_file)) {
+    result.failure = fmt::format(
+        "{} was kept as it is, because a run whose loss is non-finite cannot be resumed",
+        job.save_file);
   } else {
-    result.warnings.push_back(fmt::format("{} was not written, as training threw", job.save_file));
+    write_file(job.save_file, *checkpoint);
   }
 }
 

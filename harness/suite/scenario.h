@@ -69,6 +69,7 @@ struct Scenario {
   std::vector<Guard> guards{none};
   std::vector<Scaler> scalers{Scaler::off, Scaler::dynamic};
   int steps = 0;
+  int sound_steps = 0;  ///< For a late failure: a non-finite loss within these fails the cell.
   std::optional<Pretraining> pretraining;
   std::function<Task(const Setup&)> task;
   /// From the report, never from a run.

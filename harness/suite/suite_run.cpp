@@ -2,8 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "harness/io/files.h"
-#include "harness/io/input_error.h"
 #include "harness/io/names.h"
 #include "harness/report/output_folder.h"
 #include "harness/suite/cells.h"
@@ -11,6 +12,13 @@
 
 namespace amp_regress {
 namespace {
+
+// Each worker on a real GPU holds a CUDA context, and a small card has memory for only a few.
+PoolOptions pool_for(const std::vector<Cell>& cells, PoolOptions pool) {
+  const bool all_emulated = std::ranges::all_of(cells, &Gpu::emulated, &Cell::gpu);
+  if (pool.jobs == 0 && !all_emulated) pool.jobs = 2;
+  return pool;
+}
 
 void suggest_commands(Verdict& verdict, const Cell& cell, const SuiteOptions& options) {
   const std::string seed = options.seed ? fmt::format(" --seed {}", *options.seed) : "";
@@ -39,11 +47,11 @@ Verdict skipped(const Cell& cell, const std::string& reason) {
 }
 
 Verdict unjudged(const Cell& cell, const JobResult& result) {
-  if (result.is_bad_input) throw InputError(result.failure);
   Verdict verdict{.name = cell.name(), .emulated = cell.gpu.emulated(), .trace = result.trace};
+  if (!result.failure.empty()) verdict.fail(result.failure);
+  if (result.is_bad_input) verdict.bad_input = result.failure;
   if (!verdict.trace) {
     verdict.outcome = Outcome::error;
-    verdict.fail(result.failure);
     return verdict;
   }
   verdict.trace->id = verdict.name.id();
@@ -53,7 +61,7 @@ Verdict unjudged(const Cell& cell, const JobResult& result) {
 }
 
 SuiteRun::SuiteRun(const std::vector<Cell>& cells, SuiteOptions options)
-    : options_(std::move(options)), pool_(options_.pool) {
+    : options_(std::move(options)), pool_(pool_for(cells, options_.pool)) {
   for (const Cell& cell : cells) {
     if (!skip_reason(cell).empty()) continue;
     submit(control_of(cell));
@@ -95,6 +103,13 @@ std::optional<Verdict> SuiteRun::verdict_without_golden(const Cell& cell) {
       control->trace && outcome_of(*control->trace, nullptr) == Outcome::healthy;
   judge_outcome(verdict, *result->trace, has_control ? &*control->trace : nullptr,
                 cell.scenario->divergence_bound);
+  const auto bad_step = first_bad_loss_step(*result->trace);
+  if (bad_step && *bad_step < cell.scenario->sound_steps) {
+    verdict.fail(
+        fmt::format("the loss is non-finite at step {}, but the report's failure comes after {} or "
+                    "more sound steps",
+                    *bad_step, cell.scenario->sound_steps));
+  }
   if (result->resumed) judge_resume(verdict, *result->trace, *result->resumed, result->resumed_at);
   return verdict;
 }

@@ -176,6 +176,9 @@ std::optional<TraceDifference> first_difference(const Trace& actual, const Trace
   }
   Found first =
       earliest({first_difference(actual, reference, uniform_tolerance(reference, 0)), in_bits});
+  if (!first && actual.error != reference.error) {
+    first = differing(common, "the error", actual.error.value_or(""), reference.error.value_or(""));
+  }
   if (!first && actual.state_digest != reference.state_digest) {
     first = TraceDifference{.step = common,
                             .quantity = "the final state's digest",

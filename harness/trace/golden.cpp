@@ -49,6 +49,7 @@ StepTolerance read_step_tolerance(const JsonReader& entry, std::size_t quantitie
 std::string golden_text(const Golden& golden) {
   Json document = json_document("golden", format_version);
   add_trace(document, golden.trace);
+  document["repeats_exactly"] = golden.repeats_exactly;
   document["event_ranges"] = {
       {"first_bad_grad_step", json_of(golden.tolerance.first_bad_grad_step)},
       {"first_bad_loss_step", json_of(golden.tolerance.first_bad_loss_step)}};
@@ -63,6 +64,7 @@ Golden parse_golden(std::string_view text, const std::string& file) {
   const JsonReader document = JsonReader::parse(text, file);
   document.check_format("golden", format_version);
   Golden golden{.trace = read_trace(document),
+                .repeats_exactly = document["repeats_exactly"].boolean(),
                 .altered = document["checksum"].digest() != document.checksum()};
   const JsonReader events = document["event_ranges"];
   golden.tolerance.first_bad_grad_step = read_range(events["first_bad_grad_step"]);

@@ -14,6 +14,8 @@ namespace amp_regress {
 struct Golden {
   Trace trace;
   Tolerance tolerance;
+  /// False where a real GPU gave other bits when asked again: some kernels add in no fixed order.
+  bool repeats_exactly = true;
   bool altered = false;  ///< Its content is not what its checksum was made from.
 };
 

@@ -14,6 +14,9 @@ namespace {
 constexpr double margin = 6;
 constexpr int steps_behind = 10;
 constexpr int steps_ahead = 3;
+// The steps ahead count only so far, or chaos would blur the calm steps that lead up to it.
+constexpr double most_growth_ahead = 5;
+constexpr double least_cap = 1e-3;
 constexpr double least_bound = 2e-6;  // Norms are recorded to seven digits.
 constexpr double chaos_bound = 0.5;   // Past a factor of two, a number tells nothing.
 
@@ -48,7 +51,10 @@ std::vector<StepTolerance> distances_of(const Trace& trace, std::span<const Trac
       }
       const std::vector<double> own_values = quantities_of(own);
       const std::vector<double> other_values = quantities_of(other);
-      for (std::size_t q = 0; q < std::min(own_values.size(), other_values.size()); ++q) {
+      // A rerun's extra overflow widens `skips`, and has no gradients to measure.
+      const std::size_t count =
+          other.skipped && !own.skipped ? 1 : std::min(own_values.size(), other_values.size());
+      for (std::size_t q = 0; q < count; ++q) {
         distance.bounds[q] =
             std::max(distance.bounds[q], relative_distance(own_values[q], other_values[q]));
       }
@@ -62,20 +68,30 @@ double bound_from(double distance) {
   return bound > chaos_bound ? unbounded : std::stod(fmt::format("{:.1e}", bound));
 }
 
-StepTolerance tolerance_at(int step, const std::vector<StepTolerance>& distances) {
-  StepTolerance tolerance = distances[step];
-  const int last = std::min(step + steps_ahead, static_cast<int>(distances.size()) - 1);
-  for (int near = std::max(0, step - steps_behind); near <= last; ++near) {
-    const StepTolerance& distance = distances[near];
-    tolerance.skips = std::max(tolerance.skips, distance.skips);
-    tolerance.scale_doublings = std::max(tolerance.scale_doublings, distance.scale_doublings);
-    for (std::size_t q = 0; q < tolerance.bounds.size(); ++q) {
+// The largest distances at the steps from `first` to `last`.
+StepTolerance largest_in(const std::vector<StepTolerance>& distances, int first, int last) {
+  StepTolerance largest{.bounds = std::vector<double>(distances.front().bounds.size())};
+  for (int step = std::max(0, first); step <= last && step < std::ssize(distances); ++step) {
+    const StepTolerance& distance = distances[step];
+    largest.skips = std::max(largest.skips, distance.skips);
+    largest.scale_doublings = std::max(largest.scale_doublings, distance.scale_doublings);
+    for (std::size_t q = 0; q < largest.bounds.size(); ++q) {
       // An overflow that only some runs have says nothing about the steps around it.
       if (std::isinf(distance.bounds[q])) continue;
-      tolerance.bounds[q] = std::max(tolerance.bounds[q], distance.bounds[q]);
+      largest.bounds[q] = std::max(largest.bounds[q], distance.bounds[q]);
     }
   }
-  std::ranges::transform(tolerance.bounds, tolerance.bounds.begin(), bound_from);
+  return largest;
+}
+
+StepTolerance tolerance_at(int step, const std::vector<StepTolerance>& distances) {
+  const StepTolerance so_far = largest_in(distances, step - steps_behind, step);
+  StepTolerance tolerance = largest_in(distances, step - steps_behind, step + steps_ahead);
+  for (std::size_t q = 0; q < tolerance.bounds.size(); ++q) {
+    const double cap = std::max(most_growth_ahead * so_far.bounds[q], least_cap);
+    tolerance.bounds[q] =
+        bound_from(std::max(distances[step].bounds[q], std::min(tolerance.bounds[q], cap)));
+  }
   return tolerance;
 }
 

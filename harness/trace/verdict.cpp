@@ -11,7 +11,8 @@
 namespace amp_regress {
 namespace {
 
-// A real GPU has kernels that add in no fixed order, so two runs of one cell can differ.
+// A real GPU has kernels that add in no fixed order, so two runs of one cell can differ. Where
+// their steps do not, their final state may not either.
 constexpr double real_gpu_resume_bound = 0.01;
 
 std::string evidence_for(Outcome outcome, const Trace& trace, const Trace* control) {
@@ -51,8 +52,7 @@ Match compare(Verdict& verdict, const Trace& trace, const Golden& golden, bool a
 
   const auto changes = changes_between(golden.trace.environment, trace.environment);
   Match match = Match::mismatch;
-  // Not every kernel of a real GPU repeats its own bits.
-  if (changes.empty() && verdict.emulated && !always_tolerant) {
+  if (changes.empty() && golden.repeats_exactly && !always_tolerant) {
     verdict.fail(describe(*difference, "golden"));
   } else {
     match = compare_tolerantly(verdict, trace, golden);
@@ -101,7 +101,7 @@ void judge_golden(Verdict& verdict, const Trace& trace, const std::filesystem::p
     golden = load_golden(file);
   } catch (const InputError& error) {
     verdict.golden = Match::mismatch;
-    verdict.unreadable_golden = true;
+    verdict.bad_input = error.what();
     verdict.fail(error.what());
     return;
   }
@@ -122,7 +122,7 @@ void judge_resume(Verdict& verdict, const Trace& trace, const Trace& resumed, in
   const auto difference = first_difference(resumed, trace);
   if (!difference) {
     verdict.resume = Match::exact;
-  } else if (!verdict.emulated &&
+  } else if (!verdict.emulated && digest_of(resumed) != digest_of(trace) &&
              !first_difference(resumed, trace, uniform_tolerance(trace, real_gpu_resume_bound))) {
     verdict.resume = Match::within_tolerance;
   } else {

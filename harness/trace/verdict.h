@@ -31,7 +31,7 @@ struct Verdict {
   std::vector<std::string> reasons;  ///< Why it failed or was skipped.
   std::vector<std::string> notes;
   std::vector<std::string> next_commands;  ///< What to type after a failure, each with a label.
-  bool unreadable_golden = false;
+  std::string bad_input;  ///< The reason, if it is a file that could not be read or written.
   bool has_op_trace = false;
 
   void fail(std::string reason);

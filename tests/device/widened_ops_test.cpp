@@ -33,7 +33,11 @@ const std::vector<Case> single_ops{
     {"avg_pool", one_image, [](const Tensors& x) { return at::avg_pool2d(x[0], 3); }},
     {"upsample", one_image,
      [](const Tensors& x) { return at::upsample_bilinear2d(x[0], {17, 17}, false); }},
-    {"group_norm", one_image, [](const Tensors& x) { return at::group_norm(x[0], 2); }},
+    {"dropout", one_image,
+     [](const Tensors& x) {
+       at::manual_seed(1);
+       return at::dropout(x[0], 0.1, true);
+     }},
     {"layer_norm", one_image, [](const Tensors& x) { return at::layer_norm(x[0], {12}); }},
     {"batch_norm", one_image,
      [](const Tensors& x) { return at::batch_norm(x[0], {}, {}, {}, {}, true, 0.1, 1e-5, false); }},
@@ -65,6 +69,16 @@ TEST(WidenedOps, TypesArePromotedAsUsual) {
   EXPECT_EQ((half / 0).nan_to_num()[0].item<float>(), 65504);
   at::Tensor wide_out = at::empty({2});
   EXPECT_EQ(at::mul_out(wide_out, half, half).scalar_type(), at::kFloat);
+}
+
+// The mean of 256 and 258 is 257, which bf16 rounds to 256; their deviation is 1.
+TEST(WidenedOps, GroupNormNormalisesWithRoundedStatistics) {
+  const DeviceScope device = on("a100");
+  const auto bf16 = [](at::ArrayRef<float> values) { return at::tensor(values).to(at::kBFloat16); };
+  const at::Tensor input = bf16({256, 258, -1, 1}).view({1, 4, 1});
+  EXPECT_TRUE(same_bits(at::group_norm(input, 2).flatten(), bf16({0, 2, -1, 1})));
+  EXPECT_TRUE(same_bits(at::group_norm(input, 2, bf16({1, 2, 3, 4}), bf16({5, 6, 7, 8})).flatten(),
+                        bf16({5, 10, 4, 12})));
 }
 
 TEST(WidenedOps, BatchNormUpdatesLowPrecisionStatistics) {

@@ -93,3 +93,12 @@ def test_a_checkpoint_must_fit_the_call(suite):
         "not of throws"
         in suite("run throws/emu_a100/fp32/none/off --resume saved", status=2).stderr
     )
+
+
+def test_a_run_that_broke_down_never_replaces_a_checkpoint(suite):
+    suite(f"run {STATIC} --steps 3 --save saved")
+    sound = (suite.folder / "saved").read_bytes()
+    message = suite(f"run {STATIC} --resume saved --loss-scale 1e9 --save saved", status=1).stderr
+    assert "saved was kept as it is" in message
+    assert "not written" in suite("run throws/emu_a100/fp16/none/off --save saved", status=1).stderr
+    assert (suite.folder / "saved").read_bytes() == sound

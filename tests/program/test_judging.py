@@ -105,3 +105,26 @@ def test_diff_finds_the_first_step_and_op(suite):
     assert "--trace-ops" in suite("diff plain b", status=1).stdout
     suite("run small/emu_a100/fp32/none/off --out other")
     assert "only in B" in suite("diff a other", status=1).stdout
+
+
+def test_diff_does_not_take_two_crashes_for_agreement(suite):
+    suite("--filter 'crashes/*/fp16/*' --out crashed", status=1)
+    assert "neither has a trace" in suite("diff crashed crashed", status=1).stdout
+    assert (
+        "nothing is checked" in suite("--filter 'small/*/tf32/*' --emulate t4 --out skipped").stderr
+    )
+    suite("diff skipped skipped")
+
+
+def test_a_file_that_a_worker_cannot_write_costs_one_cell(suite):
+    (suite.folder / "out/ops/small/emu_a100.fp16.none.off.json").mkdir(parents=True)
+    result = suite("--filter 'small/*/fp16/*' --seed 0 --trace-ops --out out", status=2)
+    assert "emu_a100.fp16.none.off.json: cannot write" in result.stderr
+    assert [cell["status"] for cell in suite.cells().values()] == ["fail", "pass", "pass"]
+
+
+def test_a_late_failure_that_comes_early_fails(suite):
+    env = {"FIXTURE_EXPECTS_NAN": "1", "FIXTURE_DRIFT": "inf"}
+    cell = suite.cell(f"--filter {SMALL} --seed 0", status=1, env=env)
+    assert cell["outcome"] == cell["expected"]
+    assert "at step 6, but the report's failure comes after 10" in cell["reason"]

@@ -53,6 +53,7 @@ def test_emulate_chooses_the_gpus_of_every_scenario(amp):
         ("run ect_loss_nan/emu_a100/fp16/none/static --loss-scale nan", "--loss-scale takes"),
         ("run ect_loss_nan/emu_a100/fp16/none/off --loss-scale 8", "scaler is static"),
         ("run ect_loss_nan/emu_a100/fp16/none/off --save .", "not a regular file"),
+        ("run ect_loss_nan/emu_a100/fp16/none/off --emulate h200", "cannot emulate"),
         ("diff a b", "a/results.json: cannot read"),
     ],
 )

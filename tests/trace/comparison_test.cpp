@@ -103,7 +103,7 @@ TEST(TolerantComparison, AChaoticStretchIsHeldToItsEvents) {
   const Trace golden = healthy_trace();
   const std::vector reruns{with_loss(golden, 38, 1.5)};
   EXPECT_THAT(chaotic_steps(golden, measure_tolerance(golden, reruns)),
-              testing::ElementsAre(35, 36, 37, 38, 39));
+              testing::ElementsAre(38, 39));
   EXPECT_EQ(tolerantly(with_loss(golden, 39, 50), golden, reruns), "same");
   EXPECT_THAT(tolerantly(with_loss(golden, 39, NAN), golden, reruns),
               StartsWith("the first bad loss step is 39"));
