@@ -5,6 +5,7 @@
 #include "harness/suite/scenario.h"
 #include "harness/training/guards.h"
 #include "models/small_networks.h"
+#include "scenarios/gtx16.h"
 
 namespace amp_regress {
 namespace {
@@ -49,9 +50,7 @@ const RegisteredScenario scenario{{
     .task = decoder_with_cancelling_filters,
     .expect =
         [](const Cell& cell) {
-          // The report covers the GTX 16 series' chips, and says nothing of older cards.
-          const bool is_affected = !cell.gpu.has_tensor_cores && cell.gpu.capability.major == 7;
-          const bool sums_in_fp16 = cell.precision == fp16 && is_affected;
+          const bool sums_in_fp16 = cell.precision == fp16 && convolves_in_fp16(cell.gpu);
           return sums_in_fp16 && cell.guard == none ? nonfinite_loss : healthy;
         },
     .skip =

@@ -9,6 +9,7 @@
 #include "harness/suite/scenario.h"
 #include "harness/training/guards.h"
 #include "models/denoiser.h"
+#include "scenarios/gtx16.h"
 
 namespace amp_regress {
 namespace {
@@ -84,12 +85,15 @@ Task consistency_tuning(const Setup& setup) {
 }
 
 Outcome expected_outcome(const Cell& cell) {
-  // bf16's rounding comes to outweigh t - r, and the loss climbs.
-  if (cell.precision == bf16) return diverged;
-  if (cell.precision != fp16 || cell.scaler == off) return healthy;
-  // Ahead of the scaler's check, nan_to_num hides every overflow, so no step is skipped.
-  if (cell.guard == nan_to_num) return nonfinite_grads;
-  return cell.scaler == fixed ? nonfinite_loss : healthy;
+  if (cell.precision == fp16 && cell.scaler != off) {
+    // Ahead of the scaler's check, nan_to_num hides every overflow, so no step is skipped.
+    if (cell.guard == nan_to_num) return nonfinite_grads;
+    if (cell.scaler == fixed) return nonfinite_loss;
+  }
+  // bf16's rounding comes to outweigh t - r, and the loss climbs. So does that of fp16 sums.
+  const bool is_coarse =
+      cell.precision == bf16 || (cell.precision == fp16 && convolves_in_fp16(cell.gpu));
+  return is_coarse ? diverged : healthy;
 }
 
 const RegisteredScenario scenario{{
@@ -114,6 +118,8 @@ const RegisteredScenario scenario{{
                                     *step * image_count / images_per_tick, *step)
                       : "";
         },
+    // Midway between fp16's rise with fp32 sums, under 10%, and with fp16 sums, about 25%.
+    .divergence_bound = 0.15,
 }};
 
 }  // namespace

@@ -165,10 +165,11 @@ Capture parse_capture(std::string_view text, std::string_view file_name) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
 
+  const char line_end = text.find('\n') == std::string_view::npos ? '\r' : '\n';
   Capture capture;
   for (std::size_t number = 1; !text.empty(); ++number) {
     place.line = number;
-    const std::string_view line = text.substr(0, text.find('\n'));
+    const std::string_view line = text.substr(0, text.find(line_end));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
     const std::size_t first = line.find_first_not_of(kBlanks);
     if (first == std::string_view::npos || line[first] == '#') continue;

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
+
 #include "harness/arithmetic/calibration.h"
 #include "harness/io/input_error.h"
 #include "tests/arithmetic/support.h"
@@ -47,6 +49,14 @@ TEST(Capture, ReadsTheSameWhateverTheEditor) {
       "f.txt");
   EXPECT_EQ(capture.values, parse_capture(kHeader + std::string(kRow), "f.txt").values);
   EXPECT_THAT(capture.lines, ElementsAre(5));
+}
+
+TEST(Capture, ReadsBareCarriageReturnsAsLineEnds) {
+  std::string text = kHeader + std::string(kRow) + kRow;
+  const Capture expected = parse_capture(text, "f.txt");
+  std::ranges::replace(text, '\n', '\r');
+  EXPECT_EQ(parse_capture(text, "f.txt").values, expected.values);
+  EXPECT_EQ(parse_capture(text, "f.txt").lines, expected.lines);
 }
 
 TEST(Capture, NamesTheLineAndCauseOfABadHeader) {

@@ -105,7 +105,8 @@ TEST_F(Training, LosingAnyOnePieceOfStateIsDetected) {
   Trainer first(small_task, mixed);
   Trace start = train(first, 10);
   // Stop where the scale and the growth tracker are both away from their first values.
-  while ( first.state().at("scaler._growth_tracker").item<int>() == 0 || start.steps.back().loss_scale == start.steps.front().loss_scale) {
+  while (first.state().at("scaler._growth_tracker").item<int>() == 0 ||
+         start.steps.back().loss_scale == start.steps.front().loss_scale) {
     ASSERT_LT(start.steps.size(), 18);
     start = train(first, start.steps.size() + 1, start);
   }
