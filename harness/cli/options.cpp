@@ -50,7 +50,7 @@ CLI::Option* add_path(CLI::App& app, const std::string& name, Target& target, co
 }
 
 void add_common_options(CLI::App& app, Options& options) {
-  CLI::Option* const all = app.add_flag("--all", "Select every cell");
+  CLI::Option* const all = app.add_flag("--all")->description("Select every cell");
   app.add_option("--filter", options.selection.globs,
                  "Select the cells whose whole name matches; * crosses /. May be repeated")
       ->type_name("GLOB")

@@ -31,19 +31,23 @@ void run_and_name(const OpCall& call) {
   call.run();
 }
 
+bool is_unreadable_tensor(const c10::IValue& argument) {
+  if (!argument.isTensor()) return false;
+  const at::Tensor& tensor = argument.toTensor();
+  return tensor.defined() && tensor.scalar_type() != at::kBool && !can_emulate(tensor);
+}
+
 // Whether the emulated kernels can read every tensor argument. If not, the op is named.
 bool check_operands(const OpCall& call) {
-  for (const c10::IValue& argument : call.arguments()) {
-    if (!argument.isTensor()) continue;
-    const at::Tensor& tensor = argument.toTensor();
-    if (!tensor.defined() || tensor.scalar_type() == at::kBool || can_emulate(tensor)) continue;
-    const bool is_dense = tensor.layout() == at::kStrided && !tensor.is_nested();
-    Emulation::current()->note_unemulated(
-        c10::str(call.schema().name(), " (",
-                 is_dense ? c10::toString(tensor.scalar_type()) : "not dense", ")"));
-    return false;
-  }
-  return true;
+  const auto arguments = call.arguments();
+  const auto unreadable = std::ranges::find_if(arguments, is_unreadable_tensor);
+  if (unreadable == arguments.end()) return true;
+  const at::Tensor& tensor = unreadable->toTensor();
+  const bool is_dense = tensor.layout() == at::kStrided && !tensor.is_nested();
+  Emulation::current()->note_unemulated(
+      c10::str(call.schema().name(), " (",
+               is_dense ? c10::toString(tensor.scalar_type()) : "not dense", ")"));
+  return false;
 }
 
 template <Handler Emulate>

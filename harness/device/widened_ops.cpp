@@ -11,6 +11,11 @@
 #include "harness/device/rounding_variant.h"
 #include "harness/device/tensor_elements.h"
 
+// GCC 12 takes the dtype inside an IValue for a pointer, and warns of a write through it.
+#if __GNUC__ == 12
+#pragma GCC diagnostic ignored "-Wstringop-overflow"
+#endif
+
 namespace amp_regress {
 namespace {
 

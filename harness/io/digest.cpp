@@ -20,8 +20,9 @@ std::string to_hex(std::uint64_t digest) { return fmt::format("{:016x}", digest)
 
 std::optional<std::uint64_t> from_hex(std::string_view text) {
   std::uint64_t digest = 0;
-  const char* const end = text.data() + text.size();
-  if (text.size() != 16 || std::from_chars(text.data(), end, digest, 16).ptr != end) {
+  const char* const start = text.data();
+  const char* const end = start + text.size();
+  if (text.size() != 16 || std::from_chars(start, end, digest, 16).ptr != end) {
     return std::nullopt;
   }
   return digest;

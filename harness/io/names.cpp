@@ -36,12 +36,14 @@ bool glob_matches(const std::string& glob, const std::string& name) {
 std::vector<std::string> nearest_names(std::string_view glob, std::vector<std::string> candidates,
                                        std::size_t count) {
   std::vector<std::pair<std::size_t, std::size_t>> ranking;
+  ranking.reserve(candidates.size());
   for (std::size_t i = 0; i < candidates.size(); ++i) {
     ranking.emplace_back(edits_to_match(glob, candidates[i]), i);
   }
   std::ranges::sort(ranking);
   ranking.resize(std::min(count, ranking.size()));
   std::vector<std::string> nearest;
+  nearest.reserve(ranking.size());
   for (const auto& [edits, index] : ranking) nearest.push_back(std::move(candidates[index]));
   return nearest;
 }

@@ -44,6 +44,7 @@ StoredTensor read_tensor(const JsonReader& entry, std::string_view data) {
 
 bool fills_exactly(const Safetensors& content, std::string_view data) {
   std::vector<std::pair<const char*, std::size_t>> spans;
+  spans.reserve(content.tensors.size());
   for (const auto& [name, tensor] : content.tensors) {
     spans.emplace_back(tensor.bytes.data(), tensor.bytes.size());
   }
@@ -61,6 +62,7 @@ bool fills_exactly(const Safetensors& content, std::string_view data) {
 std::string serialize(const Safetensors& content) {
   // The widest types go first, so that every tensor is aligned for a reader that maps the file.
   std::vector<const std::pair<const std::string, StoredTensor>*> order;
+  order.reserve(content.tensors.size());
   for (const auto& entry : content.tensors) order.push_back(&entry);
   std::ranges::stable_sort(order, std::greater(),
                            [](auto* entry) { return element_sizes.at(entry->second.dtype); });
