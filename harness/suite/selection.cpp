@@ -87,6 +87,7 @@ std::vector<Cell> cells_on_chosen_devices(const Selection& selection) {
 
 std::string suggestions(const std::string& glob, const std::vector<Cell>& cells) {
   std::vector<std::string> names;
+  names.reserve(cells.size());
   for (const Cell& cell : cells) names.push_back(cell.name().id());
   return fmt::format("the nearest are:\n  {}", fmt::join(nearest_names(glob, names, 3), "\n  "));
 }

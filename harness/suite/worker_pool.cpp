@@ -99,10 +99,11 @@ void WorkerPool::collect_results() {
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     Slot& slot = slots_[i];
     if (!slot.ticket) continue;
+    slot.silence += waited;
     if (sockets[i].revents != 0) {
       slot.silence = {};
       if (auto result = slot.worker->receive()) finish(slot, std::move(*result));
-    } else if ((slot.silence += waited) > timeout_) {
+    } else if (slot.silence > timeout_) {
       finish(slot, {.failure = fmt::format("the worker hung: no step in {} s (see --timeout)",
                                            timeout_.count())});
     }

@@ -22,7 +22,7 @@ class GradScaler {
  public:
   explicit GradScaler(at::Device device, const GradScalerOptions& options = {});
 
-  [[nodiscard]] at::Tensor scale(const at::Tensor& loss) const { return loss * scale_; }
+  [[nodiscard]] at::Tensor scale(const at::Tensor& loss) const { return loss.mul(scale_); }
 
   /// Divides the scale out in place, and looks for non-finite values. Throws where PyTorch does:
   /// on a second call in one step, and on fp16 gradients.

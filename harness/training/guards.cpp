@@ -1,6 +1,7 @@
 #include "harness/training/guards.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 #include "harness/device/autocast.h"
 

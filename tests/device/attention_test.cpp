@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "harness/device/autocast.h"
 #include "tests/device/support.h"
 
@@ -70,7 +72,7 @@ TEST(Attention, ScoresComeFromTheGpusTensorCoresWithAndWithoutDropout) {
                        at::tensor({1.0, -1.0}).view({2, 1}).to(at::kHalf)};
   for (const double dropout : {0.0, 1e-9}) {
     for (const auto& [gpu, expected] :
-         {std::pair{"a100", 0.0}, {"h100", 0x1p-6 / std::sqrt(3.0)}}) {
+         {std::pair{"a100", 0.0}, {"h100", 0x1p-6 / std::numbers::sqrt3}}) {
       const DeviceScope device = on(gpu);
       EXPECT_NEAR(attend(inputs, {}, dropout).item<double>(), expected, expected / 30) << gpu;
     }
