@@ -40,7 +40,7 @@ TEST(TraceFile, KeepsEveryNumber) {
     step.loss = std::bit_cast<double>(random());
     step.digest = random();
   }
-  trace.steps[0].module_norms = {INFINITY, -INFINITY};
+  trace.steps[0].module_norms = {HUGE_VAL, -HUGE_VAL};
   trace.error = "a \"quoted\"\nmessage";
   const Trace read = parse_trace(trace_text(trace), "file");
   EXPECT_FALSE(first_difference(read, trace));

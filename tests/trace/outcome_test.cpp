@@ -20,7 +20,7 @@ TEST(Outcome, TheFirstRowThatAppliesWins) {
   EXPECT_EQ(outcome_of(trace, &control), Outcome::stalled);
   trace.steps[3].grad_max = NAN;
   EXPECT_EQ(outcome_of(trace, &control), Outcome::nonfinite_grads);
-  trace.steps[4].loss = -INFINITY;
+  trace.steps[4].loss = -HUGE_VAL;
   EXPECT_EQ(outcome_of(trace, &control), Outcome::nonfinite_loss);
   trace.error = "thrown";
   EXPECT_EQ(outcome_of(trace, &control), Outcome::error);

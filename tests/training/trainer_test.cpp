@@ -58,7 +58,7 @@ TEST_F(Training, AccumulationAndScalingDoNotChangeTheTraining) {
 TEST_F(Training, AStepRecordsItsGradientsAndMovesTheAverage) {
   Trainer trainer(regression(1), {});
   const at::Tensor bias = trainer.state().at("model.fc2.bias");
-  const double before = bias.item<double>();
+  const auto before = bias.item<double>();
   const StepRecord step = trainer.step();
   Tensors flat;
   for (const at::Tensor& parameter : trainer.model().parameters())
