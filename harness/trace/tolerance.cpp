@@ -10,7 +10,7 @@ namespace amp_regress {
 namespace {
 
 // A few reruns sample a heavy-tailed spread. So a step's bound is a multiple of the largest
-// distance at any step nearby; docs/goldens.md gives the false alarms that this leaves.
+// distance at any step nearby.
 constexpr double margin = 6;
 constexpr int steps_behind = 10;
 constexpr int steps_ahead = 3;
