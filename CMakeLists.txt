@@ -12,6 +12,7 @@ target_compile_options(amp_regress_options INTERFACE -Wno-missing-field-initiali
 add_subdirectory(harness)
 add_subdirectory(models)
 add_subdirectory(scenarios)
+add_subdirectory(python)
 
 set_source_files_properties(harness/cli/main.cpp harness/cli/gtest_main.cpp PROPERTIES
   COMPILE_DEFINITIONS "AMP_REGRESS_GOLDEN_FOLDER=\"${PROJECT_SOURCE_DIR}/golden\"")
@@ -32,3 +33,5 @@ if(BUILD_TESTING)
   add_subdirectory(tests)
   add_subdirectory(benchmarks)
 endif()
+
+add_subdirectory(cuda)

@@ -34,7 +34,9 @@ class Denoiser::ResidualBlock : public torch::nn::Module {
     second_->append(conv3x3(options.width, options.width, random));
   }
 
-  at::Tensor forward(const at::Tensor& input, const at::Tensor& embedding) {
+  at::Tensor forward(const at::Tensor& features, const at::Tensor& embedding) {
+    const ModuleCall call(*this);
+    const at::Tensor input = call.input(features);
     const at::Tensor shift = affine_->forward(embedding).unsqueeze(2).unsqueeze(3);
     return input + second_->forward(first_->forward(input) + shift.to(input.scalar_type()));
   }

@@ -61,7 +61,7 @@ class SqueezeExcitation : public Layer {
         fc2_(register_module("fc2",
                              convolution({.inputs = squeezed, .outputs = channels}, random))) {}
 
-  at::Tensor forward(const at::Tensor& input) override {
+  at::Tensor compute(const at::Tensor& input) override {
     const at::Tensor means = at::adaptive_avg_pool2d(input, {1, 1});
     return at::sigmoid(fc2_->forward(at::silu(fc1_->forward(means)))) * input;
   }
@@ -92,7 +92,7 @@ class MBConv : public Layer {
     block_->append(conv_norm({.inputs = width, .outputs = stage.outputs}, random));
   }
 
-  at::Tensor forward(const at::Tensor& input) override {
+  at::Tensor compute(const at::Tensor& input) override {
     const at::Tensor output = block_->forward(input);
     return is_residual_ ? drop_->forward(output) + input : output;
   }
@@ -132,7 +132,7 @@ EfficientNetB0::EfficientNetB0(std::int64_t classes, Random& random)
   classifier->append(head);
 }
 
-at::Tensor EfficientNetB0::forward(const at::Tensor& images) {
+at::Tensor EfficientNetB0::compute(const at::Tensor& images) {
   return classify(features->forward(images));
 }
 

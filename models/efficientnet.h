@@ -9,7 +9,7 @@ class EfficientNetB0 : public Layer {
  public:
   EfficientNetB0(std::int64_t classes, Random& random);
 
-  at::Tensor forward(const at::Tensor& images) override;
+  at::Tensor compute(const at::Tensor& images) override;
   /// Logits from the output of `features`.
   at::Tensor classify(const at::Tensor& feature_maps);
 

@@ -19,6 +19,11 @@ at::Tensor typed_like(const at::Tensor& parameter, const at::Tensor& input) {
 
 }  // namespace
 
+at::Tensor Layer::forward(const at::Tensor& input) {
+  const ModuleCall call(*this);
+  return compute(call.input(input));
+}
+
 Sequential::Sequential(const std::vector<LayerPointer>& layers) {
   for (const LayerPointer& layer : layers) append(layer);
 }
@@ -28,7 +33,7 @@ void Sequential::append(const LayerPointer& layer) {
   layers_.push_back(layer);
 }
 
-at::Tensor Sequential::forward(const at::Tensor& input) {
+at::Tensor Sequential::compute(const at::Tensor& input) {
   at::Tensor value = input;
   for (const LayerPointer& layer : layers_) value = layer->forward(value);
   return value;
@@ -38,7 +43,7 @@ Linear::Linear(std::int64_t inputs, std::int64_t outputs, Random& random)
     : weight(register_parameter("weight", initial_values({outputs, inputs}, inputs, random))),
       bias(register_parameter("bias", initial_values({outputs}, inputs, random))) {}
 
-at::Tensor Linear::forward(const at::Tensor& input) { return at::linear(input, weight, bias); }
+at::Tensor Linear::compute(const at::Tensor& input) { return at::linear(input, weight, bias); }
 
 Conv2d::Conv2d(const Conv2dOptions& options, Random& random) : options_(options) {
   const std::int64_t inputs = options.inputs / options.groups;
@@ -51,7 +56,7 @@ Conv2d::Conv2d(const Conv2dOptions& options, Random& random) : options_(options)
   }
 }
 
-at::Tensor Conv2d::forward(const at::Tensor& input) {
+at::Tensor Conv2d::compute(const at::Tensor& input) {
   const std::int64_t padding = options_.kernel / 2;
   return at::conv2d(input, typed_like(weight, input), typed_like(bias, input), options_.stride,
                     padding, /*dilation=*/1, options_.groups);
@@ -64,7 +69,7 @@ BatchNorm2d::BatchNorm2d(std::int64_t channels)
       running_var_(register_buffer("running_var", at::ones({channels}))),
       batches_(register_buffer("num_batches_tracked", at::zeros({}, at::kLong))) {}
 
-at::Tensor BatchNorm2d::forward(const at::Tensor& input) {
+at::Tensor BatchNorm2d::compute(const at::Tensor& input) {
   if (is_training()) batches_.add_(1);
   return at::batch_norm(input, weight, bias, running_mean_, running_var_, is_training(),
                         /*momentum=*/0.1, /*eps=*/1e-5, /*cudnn_enabled=*/true);
@@ -75,11 +80,11 @@ GroupNorm::GroupNorm(std::int64_t groups, std::int64_t channels)
       weight_(register_parameter("weight", at::ones({channels}))),
       bias_(register_parameter("bias", at::zeros({channels}))) {}
 
-at::Tensor GroupNorm::forward(const at::Tensor& input) {
+at::Tensor GroupNorm::compute(const at::Tensor& input) {
   return at::group_norm(input, groups_, typed_like(weight_, input), typed_like(bias_, input));
 }
 
-at::Tensor Dropout::forward(const at::Tensor& input) {
+at::Tensor Dropout::compute(const at::Tensor& input) {
   if (!is_training() || probability_ == 0) return input;
   std::vector<std::int64_t> sizes = input.sizes().vec();
   if (what_ == Of::samples) std::fill(sizes.begin() + 1, sizes.end(), 1);

@@ -7,13 +7,17 @@
 #include <memory>
 #include <vector>
 
+#include "harness/training/module_call.h"
 #include "harness/training/random.h"
 
 namespace amp_regress::models {
 
 class Layer : public torch::nn::Module {
  public:
-  virtual at::Tensor forward(const at::Tensor& input) = 0;
+  /// `compute`, inside a ModuleCall.
+  at::Tensor forward(const at::Tensor& input);
+
+  virtual at::Tensor compute(const at::Tensor& input) = 0;
 };
 
 using LayerPointer = std::shared_ptr<Layer>;
@@ -23,7 +27,7 @@ class Sequential : public Layer {
  public:
   explicit Sequential(const std::vector<LayerPointer>& layers = {});
   void append(const LayerPointer& layer);
-  at::Tensor forward(const at::Tensor& input) override;
+  at::Tensor compute(const at::Tensor& input) override;
 
  private:
   std::vector<LayerPointer> layers_;
@@ -33,7 +37,7 @@ class Sequential : public Layer {
 class Activation : public Layer {
  public:
   explicit Activation(at::Tensor (*function)(const at::Tensor&)) : function_(function) {}
-  at::Tensor forward(const at::Tensor& input) override { return function_(input); }
+  at::Tensor compute(const at::Tensor& input) override { return function_(input); }
 
  private:
   at::Tensor (*function_)(const at::Tensor&);
@@ -42,7 +46,7 @@ class Activation : public Layer {
 class Linear : public Layer {
  public:
   Linear(std::int64_t inputs, std::int64_t outputs, Random& random);
-  at::Tensor forward(const at::Tensor& input) override;
+  at::Tensor compute(const at::Tensor& input) override;
 
   at::Tensor weight;
   at::Tensor bias;
@@ -62,7 +66,7 @@ struct Conv2dOptions {
 class Conv2d : public Layer {
  public:
   Conv2d(const Conv2dOptions& options, Random& random);
-  at::Tensor forward(const at::Tensor& input) override;
+  at::Tensor compute(const at::Tensor& input) override;
 
   at::Tensor weight;
   at::Tensor bias;  ///< Undefined if there is none.
@@ -74,7 +78,7 @@ class Conv2d : public Layer {
 class BatchNorm2d : public Layer {
  public:
   explicit BatchNorm2d(std::int64_t channels);
-  at::Tensor forward(const at::Tensor& input) override;
+  at::Tensor compute(const at::Tensor& input) override;
 
   at::Tensor weight;
   at::Tensor bias;
@@ -89,7 +93,7 @@ class BatchNorm2d : public Layer {
 class GroupNorm : public Layer {
  public:
   GroupNorm(std::int64_t groups, std::int64_t channels);
-  at::Tensor forward(const at::Tensor& input) override;
+  at::Tensor compute(const at::Tensor& input) override;
 
  private:
   std::int64_t groups_;
@@ -103,7 +107,7 @@ class Dropout : public Layer {
 
   Dropout(double probability, Random& random, Of what = Of::values)
       : probability_(probability), random_(random), what_(what) {}
-  at::Tensor forward(const at::Tensor& input) override;
+  at::Tensor compute(const at::Tensor& input) override;
 
  private:
   double probability_;

@@ -15,7 +15,7 @@ Mlp::Mlp(std::int64_t inputs, std::int64_t hidden, std::int64_t outputs, Random&
     : fc1(register_module("fc1", std::make_shared<Linear>(inputs, hidden, random))),
       fc2(register_module("fc2", std::make_shared<Linear>(hidden, outputs, random))) {}
 
-at::Tensor Mlp::forward(const at::Tensor& input) {
+at::Tensor Mlp::compute(const at::Tensor& input) {
   return fc2->forward(at::relu(fc1->forward(input)));
 }
 
@@ -25,7 +25,7 @@ Segmenter::Segmenter(std::int64_t width, std::int64_t classes, Random& random)
                          Conv2dOptions{.inputs = 3, .outputs = width, .kernel = 3}, random))),
       head_(register_module("head", pointwise(width, classes, random))) {}
 
-at::Tensor Segmenter::forward(const at::Tensor& images) {
+at::Tensor Segmenter::compute(const at::Tensor& images) {
   return head_->forward(at::relu(encoder_->forward(images)));
 }
 
@@ -38,7 +38,7 @@ MaskDecoder::MaskDecoder(std::int64_t width, Random& random) {
   head_ = register_module("head", pointwise(width, 1, random));
 }
 
-at::Tensor MaskDecoder::forward(const at::Tensor& features) {
+at::Tensor MaskDecoder::compute(const at::Tensor& features) {
   return head_->forward(at::relu(norm_->forward(conv->forward(features))));
 }
 

@@ -8,7 +8,7 @@ namespace amp_regress::models {
 class Mlp : public Layer {
  public:
   Mlp(std::int64_t inputs, std::int64_t hidden, std::int64_t outputs, Random& random);
-  at::Tensor forward(const at::Tensor& input) override;
+  at::Tensor compute(const at::Tensor& input) override;
 
   std::shared_ptr<Linear> fc1;
   std::shared_ptr<Linear> fc2;
@@ -18,7 +18,7 @@ class Mlp : public Layer {
 class Segmenter : public Layer {
  public:
   Segmenter(std::int64_t width, std::int64_t classes, Random& random);
-  at::Tensor forward(const at::Tensor& images) override;
+  at::Tensor compute(const at::Tensor& images) override;
 
  private:
   LayerPointer encoder_;
@@ -30,7 +30,7 @@ class Segmenter : public Layer {
 class MaskDecoder : public Layer {
  public:
   MaskDecoder(std::int64_t width, Random& random);
-  at::Tensor forward(const at::Tensor& features) override;
+  at::Tensor compute(const at::Tensor& features) override;
 
   std::shared_ptr<Conv2d> conv;
 

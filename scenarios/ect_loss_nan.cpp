@@ -120,6 +120,7 @@ const RegisteredScenario scenario{{
         },
     // Midway between fp16's rise with fp32 sums, under 10%, and with fp16 sums, about 25%.
     .divergence_bound = 0.15,
+    .cost = 2.5,
 }};
 
 }  // namespace

@@ -75,6 +75,7 @@ const RegisteredScenario scenario{{
         },
     // This network magnifies any rounding: two correct runs' final losses were up to 11% apart.
     .divergence_bound = 0.5,
+    .cost = 4,
 }};
 
 }  // namespace

@@ -1,20 +1,22 @@
 add_subdirectory(arithmetic)
 
-add_executable(trace_tests trace/comparison_test.cpp trace/files_test.cpp trace/outcome_test.cpp)
-target_link_libraries(trace_tests PRIVATE amp_regress_trace GTest::gmock GTest::gtest_main)
+file(GLOB trace_test_files CONFIGURE_DEPENDS trace/*_test.cpp report/*_test.cpp)
+add_executable(trace_tests ${trace_test_files})
+target_link_libraries(trace_tests PRIVATE amp_regress_report GTest::gmock GTest::gtest_main)
 gtest_discover_tests(trace_tests DISCOVERY_MODE PRE_TEST)
 
-add_executable(torch_tests
-  device/attention_test.cpp device/autocast_test.cpp device/convolution_ops_test.cpp
-  device/gpu_test.cpp device/matrix_ops_test.cpp device/widened_ops_test.cpp
-  training/guards_test.cpp training/trainer_test.cpp)
-target_link_libraries(torch_tests PRIVATE amp_regress_models GTest::gmock GTest::gtest_main)
+file(GLOB torch_test_files CONFIGURE_DEPENDS
+  device/*_test.cpp training/*_test.cpp diagnosis/*_test.cpp suite/*_test.cpp)
+add_executable(torch_tests ${torch_test_files})
+target_link_libraries(torch_tests
+  PRIVATE amp_regress_suite amp_regress_models GTest::gmock GTest::gtest_main)
 reuse_torch_header(torch_tests)
 gtest_discover_tests(torch_tests
   DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
 
 # The programs that the Python tests drive.
-add_executable(fixture_suite fixtures/main.cpp fixtures/scenarios.cpp)
+file(GLOB fixture_scenarios CONFIGURE_DEPENDS fixtures/*scenarios.cpp)
+add_executable(fixture_suite fixtures/main.cpp ${fixture_scenarios})
 target_link_libraries(fixture_suite PRIVATE amp_regress_cli amp_regress_models)
 reuse_torch_header(fixture_suite)
 

@@ -7,6 +7,7 @@ dependencies:
   - clang-tools=22.1.0
   # For the compiler's built-in headers, which clang-tools leaves out.
   - clang-22=22.1.0
+  - actionlint=1.7.12
   - mypy=2.3.0
   - ruff=0.16.9
   - shellcheck=0.11.0

@@ -5,9 +5,18 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - accelerate=1.13.0
+  - python-build
+  - junitparser
   - numpy
+  - pip
   - pytest
+  - pytest-xdist
   - safetensors
+  - scikit-build-core
+  - selenium
+  - timm=1.0.27
+  - transformers=5.17.0
   - pytorch=2.10.0=cpu_mkl*_103
   - torchvision=0.25.0=cpu*
   - mkl=2025.3.1

@@ -37,8 +37,12 @@ int run_command(const Options& options, const std::filesystem::path& default_gol
     case Command::diff:
       return print_folder_diff(std::cout, options.folders[0], options.folders[1]) ? exit_failed
                                                                                   : exit_passed;
+    case Command::explain:
+      return explain_one_cell(options);
+    case Command::devices:
+      return list_devices();
     case Command::calibrate:
-      return calibrate_against(options.against);
+      return options.save.empty() ? calibrate_against(options.against) : save_capture(options);
   }
   return exit_bad_input;
 }

@@ -14,7 +14,10 @@ inline constexpr int exit_bad_input = 2;
 int check_cells(const Options& options, const SuiteOptions& suite);
 int accept_goldens(const Options& options, const SuiteOptions& suite);
 int run_one_cell(const Options& options);
+int explain_one_cell(const Options& options);
+int list_devices();
 int calibrate_against(const std::string& file);
+int save_capture(const Options& options);
 
 SuiteOptions suite_options(const Options& options,
                            const std::filesystem::path& default_golden_folder);

@@ -17,6 +17,7 @@ Examples:
   amp_regress --all
   amp_regress --filter 'conv_overflow/*' --emulate gtx1660,h100
   amp_regress run ect_loss_nan/emu_a100/fp16/none/static --steps 100 --save ect.safetensors
+  amp_regress explain conv_overflow/emu_gtx1660/fp16/none/dynamic
   amp_regress accept --filter 'ect_loss_nan/*' --emulate all
 
 Exit status: 0 when all passed, 1 when a cell or a comparison failed, 2 for a bad call or bad input.)";
@@ -94,16 +95,29 @@ std::map<CLI::App*, Command> add_commands(CLI::App& app, Options& options) {
   add_path(*run, "--save", options.save, "FILE", "Write a checkpoint after the last step");
   add_path(*run, "--resume", options.resume, "FILE", "Continue from a checkpoint");
 
+  CLI::App* const explain =
+      app.add_subcommand("explain", "Find where a cell went wrong, why, and what cures it");
+  explain->add_option("cell", options.cell, "The cell's full name")->required();
+  add_number(*explain, "--steps", options.steps, 1, 10'000'000,
+             "Counted from the start of training");
+  add_number(*explain, "--loss-scale", options.loss_scale, 1e-30, 1e30, "For a static scaler");
+  add_path(*explain, "--resume", options.resume, "FILE", "Start from a checkpoint");
+
   CLI::App* const diff = app.add_subcommand("diff", "Show where two output folders first differ");
   diff->add_option("folders", options.folders, "A and B")->expected(2)->required();
 
   CLI::App* const calibrate =
       app.add_subcommand("calibrate", "Check the emulator against captured dot products");
-  add_path(*calibrate, "--against", options.against, "FILE", "A capture file")->required();
+  CLI::App* const what = calibrate->add_option_group("what to do")->require_option(1);
+  add_path(*what, "--against", options.against, "FILE", "Check against this capture");
+  add_path(*what, "--save", options.save, "FILE", "Capture dot products on this machine's GPU");
 
   return {{app.add_subcommand("list", "Print the selected cells' names"), Command::list},
           {app.add_subcommand("accept", "Record the selected cells' goldens"), Command::accept},
+          {app.add_subcommand("devices", "List real and emulated GPUs, and their safe precision"),
+           Command::devices},
           {run, Command::run},
+          {explain, Command::explain},
           {diff, Command::diff},
           {calibrate, Command::calibrate}};
 }
@@ -113,6 +127,8 @@ void refuse_misplaced_options(const CLI::App& app, const std::string& command) {
   static const std::map<std::string, std::vector<std::string>> misplaced{
       {"accept", {"--seed", "--tolerant", "--rounding-variant", "--trace-ops"}},
       {"run", {"--all", "--filter", "--tolerant"}},
+      {"explain", {"--all", "--filter", "--tolerant", "--rounding-variant", "--trace-ops"}},
+      {"devices", {"--all", "--filter", "--emulate", "--seed", "--out"}},
       {"diff", {"--all", "--filter", "--emulate", "--seed", "--tolerant", "--out"}},
       {"calibrate", {"--all", "--filter", "--emulate", "--seed", "--out"}}};
   const auto found = misplaced.find(command);

@@ -10,7 +10,7 @@
 
 namespace amp_regress {
 
-enum class Command : std::uint8_t { check, list, accept, run, diff, calibrate };
+enum class Command : std::uint8_t { check, list, accept, run, explain, diff, devices, calibrate };
 
 /// The command line.
 struct Options {
@@ -24,11 +24,11 @@ struct Options {
   int rounding_variant = 0;
   bool trace_ops = false;
 
-  // run
+  // run and explain
   std::string cell;
   std::optional<int> steps;
   std::optional<double> loss_scale;
-  std::string save;
+  std::string save;  ///< calibrate too
   std::string resume;
 
   std::vector<std::string> folders;  ///< diff

@@ -64,6 +64,7 @@ Task make_task(const TrainingPlan& plan, Random& random) {
     }
   }
   if (plan.rounding_variant != 0) vary_last_bits_of_weights(*task.model, plan.rounding_variant);
+  if (plan.edit_task) plan.edit_task(task);
   return task;
 }
 

@@ -17,6 +17,7 @@ struct TrainingPlan {
   std::optional<double> loss_scale;  ///< In place of the scenario's static scale.
   int rounding_variant = 0;
   std::function<void()> on_step = [] {};  ///< A sign of life.
+  std::function<void(Task&)> edit_task;   ///< Has the last word on the scenario's task.
 };
 
 /// The variants from 1 to this one are the reruns that a tolerance is measured from.
@@ -41,6 +42,12 @@ class CellTraining {
   [[nodiscard]] std::optional<std::string> checkpoint() const;
 
   [[nodiscard]] Trace trace() const;
+
+  /// The trace less what is costly to work out: the state's digest, and the unemulated ops.
+  [[nodiscard]] const Trace& steps_so_far() const { return trace_; }
+
+  /// Null if the task could not be built.
+  [[nodiscard]] const Trainer* trainer() const { return trainer_ ? &*trainer_ : nullptr; }
 
  private:
   TrainingPlan plan_;

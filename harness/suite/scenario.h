@@ -19,6 +19,9 @@ struct Guard {
   std::string name;
   /// For a guard that picks the precision: from the cell's own, and the GPU.
   std::function<Precision(Precision, const Gpu&)> precision;
+  /// The fix in words, and the PyTorch lines that apply it. With them, `explain` tries the guard.
+  std::string change;
+  std::string pytorch;
 
   bool operator==(const Guard& other) const { return name == other.name; }
 };
@@ -78,7 +81,10 @@ struct Scenario {
   std::function<std::string(const Cell&)> skip;
   /// A line to report beside a cell's result; empty for none.
   std::function<std::string(const Trace&)> note;
+  /// Measures something on a real GPU beside a cell, and gives lines to report with its result.
+  std::function<std::vector<std::string>(const Cell&)> probe;
   double divergence_bound = default_divergence_bound;
+  double cost = 0.2;  ///< About how many seconds an emulated cell takes. It balances shards.
 };
 
 /// At namespace scope, adds a scenario to the program.

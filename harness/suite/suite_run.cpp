@@ -23,7 +23,7 @@ PoolOptions pool_for(const std::vector<Cell>& cells, PoolOptions pool) {
 void suggest_commands(Verdict& verdict, const Cell& cell, const SuiteOptions& options) {
   const std::string seed = options.seed ? fmt::format(" --seed {}", *options.seed) : "";
   verdict.next_commands.push_back(
-      fmt::format("look closer:  amp_regress run {}{}", cell.name().id(), seed));
+      fmt::format("look closer:  amp_regress explain {}{}", cell.name().id(), seed));
   // accept would refuse any other failure.
   const bool only_golden_failed =
       verdict.outcome == verdict.expected && verdict.resume != Match::mismatch;
@@ -97,6 +97,9 @@ std::optional<Verdict> SuiteRun::verdict_without_golden(const Cell& cell) {
 
   Verdict verdict = unjudged(cell, *result);
   verdict.expected = cell.scenario->expect(cell);
+  verdict.control_trace = control->trace;
+  verdict.command = "amp_regress " + options_selecting(cell);
+  if (options_.seed) verdict.command += fmt::format(" --seed {}", *options_.seed);
   if (!result->trace) return verdict;
   // A control that broke down fails on its own account, and is nothing to measure against.
   const bool has_control =

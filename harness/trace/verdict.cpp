@@ -110,6 +110,7 @@ void judge_golden(Verdict& verdict, const Trace& trace, const std::filesystem::p
     if (verdict.emulated) verdict.fail(fmt::format("no golden: {} is missing", file.string()));
     return;
   }
+  verdict.golden_trace = golden->trace;
   verdict.golden = compare(verdict, trace, *golden, always_tolerant);
   if (golden->altered) {
     verdict.golden = Match::mismatch;

@@ -34,6 +34,13 @@ struct Verdict {
   std::string bad_input;  ///< The reason, if it is a file that could not be read or written.
   bool has_op_trace = false;
 
+  std::optional<Trace> golden_trace;
+  std::optional<Trace> control_trace;
+  std::string command;  ///< Runs just this cell again.
+  std::string host;     ///< Where a real GPU's cell ran, and on which card.
+  std::string gpu_uuid;
+  std::optional<bool> reproducible;  ///< Whether a real GPU's failed cell failed in its rerun too.
+
   void fail(std::string reason);
 };
 

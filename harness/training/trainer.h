@@ -38,6 +38,9 @@ class Trainer {
   [[nodiscard]] const std::vector<std::string>& modules() const { return recorder_.modules(); }
   [[nodiscard]] const torch::nn::Module& model() const { return *task_.model; }
 
+  /// The scale of the next step.
+  [[nodiscard]] double loss_scale() const { return scaling_.current_scale(); }
+
   /// What a golden records of the task.
   [[nodiscard]] Properties settings() const;
 

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "harness/diagnosis/explanation.h"
+#include "harness/diagnosis/subject.h"
+
+namespace amp_regress {
+
+struct ExplainOptions {
+  bool search_for_fixes = true;
+  /// Called as each trial starts, with a few words on it.
+  std::function<void(const std::string&)> on_progress = [](const std::string&) {};
+};
+
+/// Where the subject's run went wrong, why, and which changes cure it. An exception from
+/// `Subject::start` or from a callback passes through.
+Explanation explain(const Subject& subject, const ExplainOptions& options = {});
+
+}  // namespace amp_regress
