@@ -2,7 +2,8 @@
 # The one file that the launcher and the CI scripts source, after `set -euo pipefail`.
 
 ROOT=$(readlink -f "$(dirname "${BASH_SOURCE[0]}")/../..")
-DEPS=$ROOT/.deps
+# Checkouts may share one by a link, and must then agree on its name.
+DEPS=$(readlink -m "$ROOT/.deps")
 REQUIREMENTS=$ROOT/ci/requirements
 
 # shellcheck source=ci/lib/messages.sh

@@ -27,7 +27,7 @@ file_holds() {
 # a text that holds everything the result depends on. COMMAND writes its output to $SETUP_LOG.
 provision() {
   # Environments hold absolute paths, so a checkout that moved needs new ones.
-  local stamp=$1 recipe=$ROOT$'\n'$2
+  local stamp=$1 recipe=${DEPS%/*}$'\n'$2
   shift 2
   file_holds "$stamp" "$recipe" || with_lock dependencies provision_locked "$stamp" "$recipe" "$@"
 }
