@@ -14,6 +14,7 @@ add_library(amp_regress_arithmetic STATIC
   profile.cpp
   reference.cpp
   summary.cpp
+  threads.cpp
   vector_target.cpp)
 
 target_link_libraries(amp_regress_arithmetic

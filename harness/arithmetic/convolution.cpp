@@ -4,11 +4,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <functional>
 #include <stdexcept>
 
 #include "harness/arithmetic/convolution_layouts.h"
 #include "harness/arithmetic/depthwise.h"
 #include "harness/arithmetic/product.h"
+#include "harness/arithmetic/threads.h"
 
 namespace amp_regress {
 namespace {
@@ -48,6 +50,15 @@ GroupOffsets offsets_of(const ConvolutionShape& shape, Index group) {
           .output = group * outputs * volume(shape.output)};
 }
 
+/// Threads take whole groups where there are enough, and else share each group's product.
+void for_each_group(const ConvolutionShape& shape,
+                    const std::function<void(const GroupOffsets&)>& work) {
+  const int threads = threads_for(static_cast<double>(offsets_of(shape, shape.groups).weight) *
+                                  static_cast<double>(shape.batch * volume(shape.output)));
+  share_out(shape.groups, shape.groups >= threads ? threads : 1,
+            [&](Index group) { work(offsets_of(shape, group)); });
+}
+
 }  // namespace
 
 void convolve(const Arithmetic& arithmetic, const ConvolutionShape& shape, Elements input,
@@ -58,12 +69,11 @@ void convolve(const Arithmetic& arithmetic, const ConvolutionShape& shape, Eleme
     depthwise_forward(arithmetic.input, shape, input, weight, output);
     return;
   }
-  for (Index group = 0; group < shape.groups; ++group) {
-    const GroupOffsets at = offsets_of(shape, group);
+  for_each_group(shape, [&](const GroupOffsets& at) {
     multiply(arithmetic, {.elements = advance(weight, at.weight), .layout = weight_matrix(shape)},
              {.elements = advance(input, at.input), .layout = input_patches(shape)},
              {.data = output + at.output, .layout = output_matrix(shape)});
-  }
+  });
 }
 
 void convolve_input_gradient(const Arithmetic& arithmetic, const ConvolutionShape& shape,
@@ -75,12 +85,11 @@ void convolve_input_gradient(const Arithmetic& arithmetic, const ConvolutionShap
     return;
   }
   for (const Phase& phase : input_gradient_phases(shape)) {
-    for (Index group = 0; group < shape.groups; ++group) {
-      const GroupOffsets at = offsets_of(shape, group);
+    for_each_group(shape, [&](const GroupOffsets& at) {
       multiply(arithmetic, {.elements = advance(weight, at.weight), .layout = phase.weight},
                {.elements = advance(output_gradient, at.output), .layout = phase.output_patches},
                {.data = input_gradient + at.input, .layout = phase.input});
-    }
+    });
   }
 }
 
@@ -95,14 +104,13 @@ void convolve_weight_gradient(const Arithmetic& arithmetic, const ConvolutionSha
     depthwise_weight_gradient(arithmetic.input, shape, output_gradient, input, weight_gradient);
     return;
   }
-  for (Index group = 0; group < shape.groups; ++group) {
-    const GroupOffsets at = offsets_of(shape, group);
+  for_each_group(shape, [&](const GroupOffsets& at) {
     multiply(
         arithmetic,
         {.elements = advance(output_gradient, at.output), .layout = output_matrix(shape)},
         {.elements = advance(input, at.input), .layout = input_patches(shape), .transposed = true},
         {.data = weight_gradient + at.weight, .layout = weight_matrix(shape)});
-  }
+  });
 }
 
 }  // namespace amp_regress

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <vector>
 
 #include "harness/arithmetic/convolution_layouts.h"
 #include "harness/arithmetic/float_mode.h"
 #include "harness/arithmetic/scratch.h"
+#include "harness/arithmetic/threads.h"
 
 namespace amp_regress::internal {
 namespace {
@@ -118,6 +120,15 @@ struct PhaseTables {
   Table input_places;
 };
 
+/// Calls `work` with the first of each set of channels that fills the lanes.
+void for_each_set(Format format, const ConvolutionShape& shape,
+                  const std::function<void(const Interleaver&, Index)>& work) {
+  const Index width = kDepthwiseVectors * kernels().lanes;
+  const Index products = shape.batch * shape.groups * volume(shape.output) * volume(shape.kernel);
+  share_out(ceil_div(shape.groups, width), threads_for(static_cast<double>(products)),
+            [&](Index set) { work(Interleaver(format, shape), set * width); });
+}
+
 }  // namespace
 
 bool suits_depthwise(const Arithmetic& arithmetic, const ConvolutionShape& shape) {
@@ -131,37 +142,35 @@ bool suits_depthwise(const Arithmetic& arithmetic, const ConvolutionShape& shape
 
 void depthwise_forward(Format format, const ConvolutionShape& shape, Elements input,
                        Elements weight, float* output) {
-  const Interleaver lanes(format, shape);
   const Table table = places_of(input_patches(shape));
-  float* const filter = lanes.buffer(0);
-  float* const image = lanes.buffer(1);
-  float* const sums = lanes.buffer(2);
-  for (Index channel = 0; channel < shape.groups; channel += lanes.width()) {
+  for_each_set(format, shape, [&](const Interleaver& lanes, Index channel) {
+    float* const filter = lanes.buffer(0);
+    float* const image = lanes.buffer(1);
+    float* const sums = lanes.buffer(2);
     lanes.load(weight, 0, channel, volume(shape.kernel), filter);
     for (Index sample = 0; sample < shape.batch; ++sample) {
       lanes.load(input, sample, channel, volume(shape.input), image);
       lanes.apply_filter(filter, image, table, volume(shape.output), sums);
       lanes.store(sums, sample, channel, volume(shape.output), output);
     }
-  }
+  });
 }
 
 void depthwise_input_gradient(Format format, const ConvolutionShape& shape,
                               Elements output_gradient, Elements weight, float* input_gradient) {
-  const Interleaver lanes(format, shape);
   std::vector<PhaseTables> phases;
   for (const Phase& phase : input_gradient_phases(shape)) {
     phases.push_back({.taps = places_of(phase.weight),
                       .output_places = places_of(phase.output_patches),
                       .input_places = places_of(phase.input)});
   }
-  float* const filter = lanes.buffer(0);
-  float* const gradient = lanes.buffer(1);
-  float* const sums = lanes.buffer(2);
-  float* const phase_filter = lanes.buffer(3);
-  float* const phase_sums = lanes.buffer(4);
   const bool has_stride = shape.stride != Extent{1, 1, 1};
-  for (Index channel = 0; channel < shape.groups; channel += lanes.width()) {
+  for_each_set(format, shape, [&](const Interleaver& lanes, Index channel) {
+    float* const filter = lanes.buffer(0);
+    float* const gradient = lanes.buffer(1);
+    float* const sums = lanes.buffer(2);
+    float* const phase_filter = lanes.buffer(3);
+    float* const phase_sums = lanes.buffer(4);
     lanes.load(weight, 0, channel, volume(shape.kernel), filter);
     for (Index sample = 0; sample < shape.batch; ++sample) {
       lanes.load(output_gradient, sample, channel, volume(shape.output), gradient);
@@ -181,17 +190,16 @@ void depthwise_input_gradient(Format format, const ConvolutionShape& shape,
       }
       lanes.store(sums, sample, channel, volume(shape.input), input_gradient);
     }
-  }
+  });
 }
 
 void depthwise_weight_gradient(Format format, const ConvolutionShape& shape,
                                Elements output_gradient, Elements input, float* weight_gradient) {
-  const Interleaver lanes(format, shape);
   const Table table = places_of(input_patches(shape));
-  float* const gradient = lanes.buffer(0);
-  float* const image = lanes.buffer(1);
-  float* const sums = lanes.buffer(2);
-  for (Index channel = 0; channel < shape.groups; channel += lanes.width()) {
+  for_each_set(format, shape, [&](const Interleaver& lanes, Index channel) {
+    float* const gradient = lanes.buffer(0);
+    float* const image = lanes.buffer(1);
+    float* const sums = lanes.buffer(2);
     lanes.clear(sums, volume(shape.kernel));
     for (Index sample = 0; sample < shape.batch; ++sample) {
       lanes.load(output_gradient, sample, channel, volume(shape.output), gradient);
@@ -199,7 +207,7 @@ void depthwise_weight_gradient(Format format, const ConvolutionShape& shape,
       lanes.correlate(gradient, image, table, volume(shape.output), sums);
     }
     lanes.store(sums, 0, channel, volume(shape.kernel), weight_gradient);
-  }
+  });
 }
 
 }  // namespace amp_regress::internal

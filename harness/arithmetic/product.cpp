@@ -9,6 +9,7 @@
 
 #include "harness/arithmetic/float_mode.h"
 #include "harness/arithmetic/scratch.h"
+#include "harness/arithmetic/threads.h"
 
 namespace amp_regress::internal {
 namespace {
@@ -109,30 +110,71 @@ void add_terms(const Kernels& vector, const Arithmetic& arithmetic, const Operan
   }
 }
 
-/// With `b`'s columns along the lanes.
-void multiply_as_given(const Kernels& vector, const Arithmetic& arithmetic, const Operand& a,
-                       const Operand& b, const Result& result, Start start) {
+void multiply_region(const Kernels& vector, const Arithmetic& arithmetic, const Operand& a,
+                     const Operand& b, const Result& result, Start start, const Region& region) {
+  const FloatMode mode(FloatMode::Kind::standard);
   const Buffers buffers = thread_buffers();
   const Block sums{.data = buffers.sums, .stride = kSumStride};
   const Operand previous{
       .elements = {.data = result.data}, .layout = result.layout, .transposed = result.transposed};
   const Index step = kDepth - (kDepth % std::max(arithmetic.block_size, 1));
-  for (Index row = 0; row < a.rows(); row += kRegionRows) {
-    for (Index column = 0; column < b.columns(); column += kRegionColumns) {
-      const Region region{.first_row = row,
-                          .rows = std::min(kRegionRows, a.rows() - row),
-                          .first_column = column,
-                          .columns = std::min(kRegionColumns, b.columns() - column)};
-      if (start == Start::output) read(vector, previous, region, arithmetic.accumulator, sums);
-      pad(sums, start == Start::output ? region.rows : 0, region.columns, round_up(region.rows, 2),
-          round_up(region.columns, vector.lanes));
-      for (Index term = 0; term < a.columns(); term += step) {
-        add_terms(vector, arithmetic, a, b, region, term, std::min(step, a.columns() - term),
-                  buffers);
-      }
-      write(vector, sums, result, region);
+  if (start == Start::output) read(vector, previous, region, arithmetic.accumulator, sums);
+  pad(sums, start == Start::output ? region.rows : 0, region.columns, round_up(region.rows, 2),
+      round_up(region.columns, vector.lanes));
+  for (Index term = 0; term < a.columns(); term += step) {
+    add_terms(vector, arithmetic, a, b, region, term, std::min(step, a.columns() - term), buffers);
+  }
+  write(vector, sums, result, region);
+}
+
+/// Cuts a result into regions.
+struct Grid {
+  Index rows;
+  Index columns;
+  Index region_rows = kRegionRows;
+  Index region_columns = kRegionColumns;
+
+  [[nodiscard]] Index across() const { return ceil_div(columns, region_columns); }
+  [[nodiscard]] Index size() const { return ceil_div(rows, region_rows) * across(); }
+
+  [[nodiscard]] Region operator[](Index index) const {
+    const Index row = index / across() * region_rows;
+    const Index column = index % across() * region_columns;
+    return {.first_row = row,
+            .rows = std::min(region_rows, rows - row),
+            .first_column = column,
+            .columns = std::min(region_columns, columns - column)};
+  }
+};
+
+/// Smaller regions read the operands more often, but keep more threads busy.
+Grid grid_for(Index rows, Index columns, Index threads) {
+  constexpr Index kPanelColumns = kPanelVectors * kMaxLanes;
+  constexpr Index kFewestRows = 4 * kStripRows;
+  Grid grid{.rows = rows, .columns = columns};
+  while (threads > 1 && grid.size() < 2 * threads) {
+    const Index height = std::min(rows, grid.region_rows);
+    const Index width = std::min(columns, grid.region_columns);
+    if (width > std::max(kPanelColumns, height)) {
+      grid.region_columns = round_up(ceil_div(width, 2), kPanelColumns);
+    } else if (height > kFewestRows) {
+      grid.region_rows = round_up(ceil_div(height, 2), kStripRows);
+    } else {
+      break;
     }
   }
+  return grid;
+}
+
+/// With `b`'s columns along the lanes.
+void multiply_as_given(const Kernels& vector, const Arithmetic& arithmetic, const Operand& a,
+                       const Operand& b, const Result& result, Start start) {
+  const int threads =
+      threads_for(static_cast<double>(a.rows() * b.columns()) * static_cast<double>(a.columns()));
+  const Grid grid = grid_for(a.rows(), b.columns(), threads);
+  share_out(grid.size(), threads, [&](Index index) {
+    multiply_region(vector, arithmetic, a, b, result, start, grid[index]);
+  });
 }
 
 /// Roughly, in cycles: the arithmetic with its idle lanes, and the transposing.
@@ -157,7 +199,6 @@ double cost_as_given(const Kernels& vector, const Arithmetic& arithmetic, const 
 void multiply(const Arithmetic& arithmetic, const Operand& a, const Operand& b,
               const Result& result, Start start) {
   check(arithmetic);
-  const FloatMode mode(FloatMode::Kind::standard);
   const Kernels& vector = kernels();
   // Products commute, so the transposed problem has the same bits.
   if (cost_as_given(vector, arithmetic, a, b, result) <=

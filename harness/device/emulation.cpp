@@ -1,11 +1,16 @@
 #include "harness/device/emulation.h"
 
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include <functional>
 #include <mutex>
 #include <utility>
 
+#include "harness/arithmetic/threads.h"
 #include "harness/device/autocast_policy.h"
 #include "harness/device/op_table.h"
 #include "harness/device/tensor_elements.h"
@@ -15,14 +20,33 @@ namespace {
 
 thread_local Emulation* innermost = nullptr;
 
+// at::parallel_for is inline, and would need the very OpenMP runtime that LibTorch was built with.
+// An iterator over a tensor reaches the same threads from inside the library.
+void run_on_torch_threads(int count, const std::function<void()>& work) {
+  const PlainOps plain;
+  const at::Tensor turns = at::empty({count}, at::kByte);
+  at::TensorIteratorConfig().add_const_input(turns).build().for_each(
+      [&](char** /*data*/, const std::int64_t* /*strides*/, std::int64_t rows,
+          std::int64_t columns) {
+        for (std::int64_t i = 0; i < rows * columns; ++i) work();
+      },
+      /*grain_size=*/1);
+}
+
+constexpr Threads torch_threads{.count = at::get_num_threads, .run = run_on_torch_threads};
+
 // What LibTorch keeps per process and not per thread. It lasts while any emulation does.
 class ProcessSettings {
  public:
   ProcessSettings() {
     // oneDNN picks its kernels by CPU model, so its bits differ between machines.
     at::globalContext().setUserEnabledMkldnn(false);
+    lend_threads(&torch_threads);
   }
-  ~ProcessSettings() { at::globalContext().setUserEnabledMkldnn(onednn_was_enabled_); }
+  ~ProcessSettings() {
+    lend_threads(nullptr);
+    at::globalContext().setUserEnabledMkldnn(onednn_was_enabled_);
+  }
   ProcessSettings(const ProcessSettings&) = delete;
   ProcessSettings& operator=(const ProcessSettings&) = delete;
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "harness/arithmetic/matmul.h"
+#include "harness/arithmetic/threads.h"
 #include "harness/device/emulation.h"
 #include "harness/device/rounding_variant.h"
 #include "harness/device/tensor_elements.h"
@@ -74,10 +75,13 @@ at::Tensor batched_product(const Arithmetic& arithmetic, const at::Tensor& a, co
   const at::Tensor right = vary_order(b, 1);
   at::Tensor sums = at::empty({a.size(0), a.size(1), b.size(2)}, a.options().dtype(at::kFloat));
   if (sums.numel() == 0 || a.size(2) == 0) return sums.zero_();
-  for (std::int64_t i = 0; i < a.size(0); ++i) {
-    matmul(arithmetic, matrix_in(left, i), matrix_in(right, i),
-           sums.mutable_data_ptr<float>() + i * sums.stride(0));
-  }
+  float* const first_sum = sums.mutable_data_ptr<float>();
+  // Threads take whole matrices where there are enough, and else share each one.
+  const int threads =
+      threads_for(static_cast<double>(sums.numel()) * static_cast<double>(a.size(2)));
+  share_out(a.size(0), a.size(0) >= threads ? threads : 1, [&](std::int64_t i) {
+    matmul(arithmetic, matrix_in(left, i), matrix_in(right, i), first_sum + i * sums.stride(0));
+  });
   return sums;
 }
 
