@@ -1,24 +1,11 @@
 # The libraries that the project uses, as imported targets, so that their headers count as system
 # headers. Works with conda-forge's packages and with Debian 12's.
 
+include(PyTorch)
 find_package(Threads REQUIRED)
 find_package(LibTorch 2.10 REQUIRED)
-find_package(fmt CONFIG REQUIRED)
-find_package(hwy CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
-find_package(CLI11 CONFIG REQUIRED)
-find_path(AMP_REGRESS_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-
-# PyTorch's wheel ships the fmt that its headers were written for, without a library.
 set(torch_header_folders ATen c10 caffe2 torch)
-get_target_property(fmt_include_dir fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
-add_library(amp_regress::fmt INTERFACE IMPORTED)
-if(EXISTS "${LibTorch_INCLUDE_DIR}/fmt" AND NOT LibTorch_INCLUDE_DIR IN_LIST fmt_include_dir)
-  list(APPEND torch_header_folders fmt)
-  target_compile_definitions(amp_regress::fmt INTERFACE FMT_HEADER_ONLY=1)
-else()
-  target_link_libraries(amp_regress::fmt INTERFACE fmt::fmt)
-endif()
+include(SmallLibraries)
 
 # Two prefixes may each hold a LibTorch and a GoogleTest, and then no order of their include folders
 # is right. A folder of links to the chosen LibTorch's own headers goes ahead of both.
@@ -39,18 +26,13 @@ target_compile_options(amp_regress::torch INTERFACE "-idirafter${LibTorch_INCLUD
 target_link_libraries(amp_regress::torch INTERFACE
   -Wl,--push-state,--no-as-needed ${LibTorch_LIBRARIES} -Wl,--pop-state
   amp_regress::fmt Threads::Threads)
-target_link_options(amp_regress::torch INTERFACE
+if(NOT SKBUILD)
   # First in the search path, and ahead of LD_LIBRARY_PATH, so that no other LibTorch is loaded.
-  "LINKER:-rpath,${LibTorch_LIBRARY_DIR}" LINKER:--disable-new-dtags
-  # A CUDA build refers to the driver's library, which the building machine may lack.
-  LINKER:--allow-shlib-undefined)
-
-add_library(amp_regress::hwy INTERFACE IMPORTED)
-target_link_libraries(amp_regress::hwy INTERFACE hwy::hwy)
-
-add_library(amp_regress::xxhash INTERFACE IMPORTED)
-target_include_directories(amp_regress::xxhash INTERFACE "${AMP_REGRESS_XXHASH_INCLUDE_DIR}")
-target_compile_definitions(amp_regress::xxhash INTERFACE XXH_INLINE_ALL)
+  target_link_options(amp_regress::torch INTERFACE
+    "LINKER:-rpath,${LibTorch_LIBRARY_DIR}" LINKER:--disable-new-dtags)
+endif()
+# A CUDA build refers to the driver's library, which the building machine may lack.
+target_link_options(amp_regress::torch INTERFACE LINKER:--allow-shlib-undefined)
 
 option(BUILD_TESTING "Build the tests and benchmarks" ON)
 if(BUILD_TESTING)
