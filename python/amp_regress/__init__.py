@@ -1,0 +1,53 @@
+"""Reproduces mixed-precision failures of PyTorch models, on a GPU or with a GPU's arithmetic."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from amp_regress import _installation
+
+if TYPE_CHECKING:
+    from amp_regress._core import Gpu as Gpu
+    from amp_regress._core import emulated_gpus as emulated_gpus
+    from amp_regress._emulate import Emulation as Emulation
+    from amp_regress._emulate import current_emulation as current_emulation
+    from amp_regress._emulate import emulate as emulate
+    from amp_regress._errors import UnsupportedError as UnsupportedError
+
+# Each name is loaded on first use: pytest imports this package in every project of an environment,
+# and those that do not use it must not wait for PyTorch, or fail over it.
+_MODULES = {
+    "Emulation": "_emulate",
+    "Gpu": "_core",
+    "UnsupportedError": "_errors",
+    "current_emulation": "_emulate",
+    "emulate": "_emulate",
+    "emulated_gpus": "_core",
+}
+__all__ = sorted(_MODULES)
+
+# In a checkout, the compiled parts lie in the build folder.
+if _build := os.environ.get("AMP_REGRESS_BUILD"):
+    __path__.append(os.path.realpath(f"{_build}/python/amp_regress"))
+
+
+def _load() -> None:
+    """Makes `amp_regress._core` safe to import."""
+    _installation.check_torch_version()
+    # The extension uses whichever LibTorch is already in the process.
+    importlib.import_module("torch")
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _load()
+        value = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        globals()[name] = value
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES})

@@ -1,0 +1,5 @@
+import sys
+
+from amp_regress._command import main
+
+sys.exit(main())

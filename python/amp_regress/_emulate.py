@@ -1,0 +1,74 @@
+"""Runs code that was written for a GPU on the CPU, with that GPU's arithmetic."""
+
+import contextlib
+import threading
+
+import torch  # noqa: F401  # The extension uses whichever LibTorch is already in the process.
+
+from amp_regress import _autocast, _cuda_module, _patches, _placement  # noqa: F401
+from amp_regress._core import Gpu, emulated_gpus
+from amp_regress._core.emulation import OpenEmulation
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.entered: list[tuple[Emulation, contextlib.ExitStack]] = []
+
+
+_thread = _Thread()
+
+
+class Emulation(contextlib.ContextDecorator):
+    """What `emulate` returns: a context manager and a decorator, which may be used repeatedly."""
+
+    def __init__(self, gpu: Gpu, rounding_variant: int = 0) -> None:
+        self.gpu = gpu
+        self._rounding_variant = rounding_variant
+        self._open: list[OpenEmulation] = []
+        self._unemulated_ops: set[str] = set()
+
+    @property
+    def unemulated_ops(self) -> list[str]:
+        """The matrix ops so far that ran with the CPU's arithmetic, such as "aten::lstm"."""
+        return sorted(self._unemulated_ops.union(*(core.unemulated_ops() for core in self._open)))
+
+    def __enter__(self) -> "Emulation":
+        with contextlib.ExitStack() as stack:
+            core = OpenEmulation(self.gpu, self._rounding_variant)
+            self._open.append(core)
+            stack.callback(self._close, core)
+            stack.enter_context(_patches.applied(self.gpu))
+            stack.enter_context(_autocast.shared_switch())
+            stack.enter_context(_placement.on_gpu())
+            _thread.entered.append((self, stack.pop_all()))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if current_emulation() is not self:
+            raise RuntimeError(
+                "emulations must end in reverse order, on the thread that began them"
+            )
+        _thread.entered.pop()[1].close()
+
+    def _close(self, core: OpenEmulation) -> None:
+        core.close()
+        self._unemulated_ops |= core.unemulated_ops()
+        self._open.remove(core)
+
+
+def emulate(gpu: str | Gpu, *, rounding_variant: int = 0) -> Emulation:
+    """Inside the returned context, this thread's tensors compute as on `gpu`, such as "a100".
+
+    A `rounding_variant` other than 0 gives an equally valid run that differs in rounding and order
+    of summation, as another library version might.
+    """
+    known = {each.profile: each for each in emulated_gpus()}
+    name = (gpu.id if isinstance(gpu, Gpu) else str(gpu)).lower().removeprefix("emu_")
+    if name not in known:
+        raise ValueError(f"cannot emulate {gpu!r}; the GPUs are {', '.join(map(str, known))}")
+    return Emulation(known[name], rounding_variant)
+
+
+def current_emulation() -> Emulation | None:
+    """This thread's innermost emulation, if it is in one."""
+    return _thread.entered[-1][0] if _thread.entered else None

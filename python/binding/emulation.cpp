@@ -1,0 +1,56 @@
+#include "harness/device/emulation.h"
+
+#include <c10/util/Exception.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "harness/device/gpu.h"
+#include "python/binding/submodule.h"
+
+namespace py = pybind11;
+
+namespace amp_regress {
+namespace {
+
+// Python decides when an object dies, and on which thread, so the emulation ends by a call.
+class OpenEmulation {
+ public:
+  OpenEmulation(const Gpu& gpu, int rounding_variant) {
+    TORCH_CHECK(gpu.emulated(), gpu.name, " is a real GPU");
+    emulation_ = std::make_unique<Emulation>(*gpu.profile, rounding_variant);
+  }
+  // One that was never closed is still in its thread's list.
+  ~OpenEmulation() { std::ignore = emulation_.release(); }
+  OpenEmulation(const OpenEmulation&) = delete;
+  OpenEmulation& operator=(const OpenEmulation&) = delete;
+
+  [[nodiscard]] std::set<std::string> unemulated_ops() const {
+    return emulation_ ? emulation_->unemulated_ops() : unemulated_ops_;
+  }
+
+  void close() {
+    TORCH_CHECK(emulation_ && Emulation::current() == emulation_.get(),
+                "emulations must end in reverse order, on the thread that began them");
+    unemulated_ops_ = emulation_->unemulated_ops();
+    emulation_.reset();
+  }
+
+ private:
+  std::unique_ptr<Emulation> emulation_;
+  std::set<std::string> unemulated_ops_;
+};
+
+const Submodule emulation{"emulation", [](py::module_& module) {
+                            py::class_<OpenEmulation>(module, "OpenEmulation")
+                                .def(py::init<const Gpu&, int>())
+                                .def("unemulated_ops", &OpenEmulation::unemulated_ops)
+                                .def("close", &OpenEmulation::close);
+                          }};
+
+}  // namespace
+}  // namespace amp_regress
