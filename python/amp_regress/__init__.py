@@ -13,12 +13,20 @@ if TYPE_CHECKING:
     from amp_regress._emulate import current_emulation as current_emulation
     from amp_regress._emulate import emulate as emulate
     from amp_regress._errors import UnsupportedError as UnsupportedError
+    from amp_regress._recorder import Recorder as Recorder
+    from amp_regress._recorder import TrainingStopped as TrainingStopped
+    from amp_regress._recording import Recording as Recording
+    from amp_regress._recording import RecordingError as RecordingError
 
 # Each name is loaded on first use: pytest imports this package in every project of an environment,
 # and those that do not use it must not wait for PyTorch, or fail over it.
 _MODULES = {
     "Emulation": "_emulate",
     "Gpu": "_core",
+    "Recorder": "_recorder",
+    "Recording": "_recording",
+    "RecordingError": "_recording",
+    "TrainingStopped": "_recorder",
     "UnsupportedError": "_errors",
     "current_emulation": "_emulate",
     "emulate": "_emulate",
