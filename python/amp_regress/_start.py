@@ -23,8 +23,10 @@ class Start:
     before_call: Callable[[int], None] = lambda index: None
     """Sets the random state for `batches[index]`."""
     gpu: str | None = None
-    """The profile to emulate where no real GPU is at hand."""
+    """The profile to emulate where no real GPU is at hand; None for the plain CPU."""
     first_step: int = 0
+    steps: int = 1
+    """How many were recorded. The failure is in the last."""
     failure: str = "a failure"
     """What was recorded, to follow "the recording shows"."""
     notes: Sequence[str] = ()
