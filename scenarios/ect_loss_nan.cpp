@@ -22,6 +22,7 @@ constexpr std::int64_t micro_batch_size = image_count / micro_batches;
 constexpr std::int64_t images_per_tick = 80;
 constexpr std::int64_t ticks_per_stage = 5;
 
+// It hides the overflow and cures nothing, so it offers no change.
 const Guard nan_to_num{.name = "nan_to_num"};
 
 at::Tensor smooth_images(Random& random) {
@@ -72,6 +73,7 @@ at::Tensor ect_loss(models::Denoiser& network, const at::Tensor& images, const M
 Task consistency_tuning(const Setup& setup) {
   const at::Tensor images = smooth_images(setup.random);
   const auto network = std::make_shared<models::Denoiser>(models::DenoiserOptions{}, setup.random);
+  const Hook replace = [](Step& step) { replace_nonfinite(step.gradients()); };
   return {.model = network,
           .loss = [=](const MicroBatch& batch) { return ect_loss(*network, images, batch); },
           .optimizer = {.algorithm = Algorithm::radam, .learning_rate = 1e-4},
@@ -81,7 +83,7 @@ Task consistency_tuning(const Setup& setup) {
               [](std::int64_t taken) { return std::min(1.0, static_cast<double>(taken + 1) / 50); },
           .ema_decay = 0.99,
           .scaling = {.static_scale = 1000, .divide_static_scale_out = false},
-          .after_backward = setup.uses(nan_to_num) ? replace_nonfinite : nullptr};
+          .after_backward = setup.uses(nan_to_num) ? replace : nullptr};
 }
 
 Outcome expected_outcome(const Cell& cell) {

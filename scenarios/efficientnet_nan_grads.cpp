@@ -17,7 +17,11 @@ constexpr std::int64_t batch_size = 4;
 constexpr std::int64_t side = 64;
 constexpr std::int64_t bands = 8;
 
-const Guard fp32_features{.name = "fp32_features"};
+const Guard fp32_features{.name = "fp32_features",
+                          .change = "run the feature extractor in fp32 while training in fp16",
+                          .pytorch =
+                              "with torch.autocast(\"cuda\", enabled=False):\n"
+                              "    features = model.features(images.float())"};
 
 // Fresh weights do not fail. Training with weight decay leaves dead filters and uneven gains.
 void age_like_a_trained_network(const torch::nn::Module& network, Random& random) {

@@ -13,7 +13,9 @@ using namespace scenario_terms;
 
 constexpr std::int64_t classes = 6;
 
-const Guard fp32_outputs{.name = "fp32_outputs"};
+const Guard fp32_outputs{.name = "fp32_outputs",
+                         .change = "convert the model's output to fp32 ahead of the loss",
+                         .pytorch = "loss = F.cross_entropy(logits.float(), labels)"};
 
 Task segmentation(const Setup& setup) {
   const auto network = std::make_shared<models::Segmenter>(16, classes, setup.random);

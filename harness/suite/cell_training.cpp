@@ -1,13 +1,15 @@
 #include "harness/suite/cell_training.h"
 
 #include <ATen/ATen.h>
+#include <fmt/format.h>
 
 #include <array>
-#include <cmath>
 #include <map>
 #include <tuple>
 
 #include "harness/device/installation.h"
+#include "harness/device/tensor_elements.h"
+#include "harness/io/input_error.h"
 #include "harness/training/checkpoint.h"
 #include "harness/training/op_recorder.h"
 
@@ -54,7 +56,9 @@ void vary_last_bits_of_weights(const torch::nn::Module& model, int rounding_vari
 
 Task make_task(const TrainingPlan& plan, Random& random) {
   const Scenario& scenario = *plan.cell.scenario;
-  Task task = scenario.task({.guard = plan.cell.guard, .random = random});
+  Task task = scenario.task({.guard = plan.cell.guard,
+                             .random = random,
+                             .dtype = dtype_of(plan.cell.effective_precision())});
   task.scaling.static_scale = plan.loss_scale.value_or(task.scaling.static_scale);
   if (scenario.pretraining) {
     const State& weights = pretrained_weights(plan, *scenario.pretraining);
@@ -101,6 +105,7 @@ CellTraining::CellTraining(TrainingPlan plan)
                                     .neutral_factor = neutral_factor(plan_.rounding_variant)});
     trace_.settings.merge(trainer_->settings());
     trace_.modules = trainer_->modules();
+    trace_.measure = trainer_->measure();
   } catch (const std::exception& error) {
     trace_.error = message_of(error);
   }
@@ -108,6 +113,10 @@ CellTraining::CellTraining(TrainingPlan plan)
 
 std::vector<std::string> CellTraining::resume(const Checkpoint& checkpoint) {
   if (!trainer_) return {};
+  if (checkpoint.trace.measure != trace_.measure) {
+    throw InputError(fmt::format("{}: its measure is {}, but this cell's is {}", checkpoint.file,
+                                 measure_name(checkpoint.trace), measure_name(trace_)));
+  }
   std::vector<std::string> warnings = load_checkpoint(*trainer_, checkpoint);
   trace_.modules = checkpoint.trace.modules;
   trace_.steps = checkpoint.trace.steps;
@@ -115,9 +124,7 @@ std::vector<std::string> CellTraining::resume(const Checkpoint& checkpoint) {
   return warnings;
 }
 
-bool CellTraining::has_ended() const {
-  return trace_.error || (!trace_.steps.empty() && !std::isfinite(trace_.steps.back().loss));
-}
+bool CellTraining::has_ended() const { return amp_regress::has_ended(trace_); }
 
 void CellTraining::train_to(int steps, OpTrace* ops) {
   if (ops != nullptr && ops->steps.empty()) ops->first_step = static_cast<int>(trace_.steps.size());

@@ -60,6 +60,31 @@ Precision Cell::effective_precision() const {
   return guard.precision ? guard.precision(precision, gpu) : precision;
 }
 
+bool is_crossed_in_full(const Scenario& scenario, Precision precision) {
+  return precision != Precision::tf32 ||
+         std::ranges::none_of(scenario.precisions, [](Precision other) {
+           return other == Precision::bf16 || other == Precision::fp16;
+         });
+}
+
+std::string departure_from_report(const Cell& cell, const Trace& trace) {
+  const Scenario& scenario = *cell.scenario;
+  if (const auto step = first_bad_loss_step(trace); step && *step < scenario.sound_steps) {
+    return fmt::format(
+        "the loss is non-finite at step {}, but the report's failure comes after {} or more sound "
+        "steps",
+        *step, scenario.sound_steps);
+  }
+  if (!trace.error || scenario.expect(cell) != Outcome::error) return "";
+  if (scenario.expected_error.empty()) {
+    return fmt::format("the scenario expects an error, but has no expected_error to tell it by: {}",
+                       *trace.error);
+  }
+  if (trace.error->find(scenario.expected_error) != std::string::npos) return "";
+  return fmt::format("expected an error that says \"{}\", got: {}", scenario.expected_error,
+                     *trace.error);
+}
+
 RegisteredScenario::RegisteredScenario(Scenario scenario) {
   const auto place = std::ranges::upper_bound(registry(), scenario.name, {}, &Scenario::name);
   registry().insert(place, std::move(scenario));

@@ -33,6 +33,7 @@ inline const Guard none{.name = "none"};
 struct Setup {
   const Guard& guard;
   Random& random;
+  at::ScalarType dtype = at::kFloat;  ///< The cell's precision, for parameters that are kept in it.
 
   [[nodiscard]] bool uses(const Guard& wanted) const { return guard == wanted; }
 };
@@ -66,7 +67,7 @@ struct Scenario {
   /// The emulated GPUs that it needs, for a failure that only some show. With none, it runs on the
   /// machine's GPU, or else on an emulated a100.
   std::vector<std::string> gpus;
-  /// All are crossed, except that tf32 gets one cell: without guard or scaler.
+  /// All are crossed, except that beside bf16 or fp16, tf32 gets one cell: without guard or scaler.
   std::vector<Precision> precisions{Precision::fp32, Precision::tf32, Precision::bf16,
                                     Precision::fp16};
   std::vector<Guard> guards{none};
@@ -77,6 +78,7 @@ struct Scenario {
   std::function<Task(const Setup&)> task;
   /// From the report, never from a run.
   std::function<Outcome(const Cell&)> expect;
+  std::string expected_error;  ///< Words that the message of an expected `error` must contain.
   /// Why a cell is meaningless; empty for one that should run.
   std::function<std::string(const Cell&)> skip;
   /// A line to report beside a cell's result; empty for none.
@@ -86,6 +88,12 @@ struct Scenario {
   double divergence_bound = default_divergence_bound;
   double cost = 0.2;  ///< About how many seconds an emulated cell takes. It balances shards.
 };
+
+/// Whether `precision` gets a cell for each guard and scaler.
+bool is_crossed_in_full(const Scenario& scenario, Precision precision);
+
+/// How a trace misses what `sound_steps` and `expected_error` ask of it; empty if it does not.
+std::string departure_from_report(const Cell& cell, const Trace& trace);
 
 /// At namespace scope, adds a scenario to the program.
 struct RegisteredScenario {

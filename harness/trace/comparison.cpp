@@ -8,6 +8,7 @@
 #include <set>
 
 #include "harness/io/digest.h"
+#include "harness/trace/outcome.h"
 
 namespace amp_regress {
 namespace {
@@ -18,9 +19,10 @@ std::string text_of(double value) { return std::isnan(value) ? "nan" : fmt::form
 
 std::string text_of(std::optional<int> step) { return step ? std::to_string(*step) : "none"; }
 
-std::string quantity_name(std::size_t index, const std::vector<std::string>& modules) {
+std::string quantity_name(std::size_t index, const Trace& trace) {
+  if (index == first_module_quantity + trace.modules.size()) return trace.measure;
   if (index >= first_module_quantity) {
-    return "gradient norm of " + modules[index - first_module_quantity];
+    return "gradient norm of " + trace.modules[index - first_module_quantity];
   }
   return std::array{"loss", "gradient norm", "largest gradient"}.at(index);
 }
@@ -64,7 +66,7 @@ Found value_beyond(const Trace& actual, const Trace& reference, int step,
       }
       const std::string module = module_that_moved_most(actual, reference, step);
       if (q < first_module_quantity && !module.empty()) details.push_back(module);
-      return differing(step, quantity_name(q, actual.modules), text_of(ours[q]), text_of(theirs[q]),
+      return differing(step, quantity_name(q, actual), text_of(ours[q]), text_of(theirs[q]),
                        fmt::to_string(fmt::join(details, "; ")));
     }
   }
@@ -148,6 +150,11 @@ std::optional<TraceDifference> first_difference(const Trace& actual, const Trace
     return TraceDifference{.quantity = "the list of modules",
                            .actual = fmt::to_string(fmt::join(actual.modules, " ")),
                            .reference = fmt::to_string(fmt::join(reference.modules, " "))};
+  }
+  if (actual.measure != reference.measure) {
+    return TraceDifference{.quantity = "the measure",
+                           .actual = measure_name(actual),
+                           .reference = measure_name(reference)};
   }
   Found in_steps;
   SkipCounts skips;

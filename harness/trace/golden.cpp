@@ -70,8 +70,7 @@ Golden parse_golden(std::string_view text, const std::string& file) {
   golden.tolerance.first_bad_grad_step = read_range(events["first_bad_grad_step"]);
   golden.tolerance.first_bad_loss_step = read_range(events["first_bad_loss_step"]);
   for (const JsonReader& entry : document["tolerance"].items()) {
-    golden.tolerance.steps.push_back(
-        read_step_tolerance(entry, first_module_quantity + golden.trace.modules.size()));
+    golden.tolerance.steps.push_back(read_step_tolerance(entry, quantity_count(golden.trace)));
   }
   if (golden.tolerance.steps.size() != golden.trace.steps.size()) {
     document["tolerance"].fail("altered: expected one entry per step");

@@ -18,6 +18,13 @@ bool has_stalled(const Trace& trace) {
   return 4 * idle > std::ssize(later);
 }
 
+double mean_of_last_ten(const Trace& trace, double (*value)(const StepRecord&)) {
+  const auto last = std::span(trace.steps).last(std::min<std::size_t>(10, trace.steps.size()));
+  double sum = 0;
+  for (const StepRecord& step : last) sum += value(step);
+  return sum / static_cast<double>(last.size());
+}
+
 }  // namespace
 
 std::string_view name_of(Outcome outcome) {
@@ -27,10 +34,16 @@ std::string_view name_of(Outcome outcome) {
 }
 
 double final_loss(const Trace& trace) {
-  const auto last = std::span(trace.steps).last(std::min<std::size_t>(10, trace.steps.size()));
-  double sum = 0;
-  for (const StepRecord& step : last) sum += step.loss;
-  return sum / static_cast<double>(last.size());
+  return mean_of_last_ten(trace, [](const StepRecord& step) { return step.loss; });
+}
+
+std::string measure_name(const Trace& trace) {
+  return trace.measure.empty() ? "loss" : trace.measure;
+}
+
+double final_measure(const Trace& trace) {
+  return mean_of_last_ten(trace,
+                          [](const StepRecord& step) { return step.measure.value_or(step.loss); });
 }
 
 Outcome outcome_of(const Trace& trace, const Trace* control, double bound) {
@@ -38,9 +51,11 @@ Outcome outcome_of(const Trace& trace, const Trace* control, double bound) {
   if (first_bad_loss_step(trace)) return Outcome::nonfinite_loss;
   if (first_bad_grad_step(trace)) return Outcome::nonfinite_grads;
   if (has_stalled(trace)) return Outcome::stalled;
+  const double value = final_measure(trace);
+  if (!std::isfinite(value)) return Outcome::diverged;
   if (control == nullptr) return Outcome::healthy;
-  const double reference = final_loss(*control);
-  const bool is_close = std::abs(final_loss(trace) - reference) <= bound * std::abs(reference);
+  const double reference = final_measure(*control);
+  const bool is_close = std::abs(value - reference) <= bound * std::abs(reference);
   return is_close ? Outcome::healthy : Outcome::diverged;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "harness/trace/trace.h"
@@ -13,7 +14,7 @@ enum class Outcome : std::uint8_t {
   nonfinite_loss,   ///< An infinite or NaN loss.
   nonfinite_grads,  ///< Non-finite gradients that backing off cannot excuse.
   stalled,          ///< No step taken, or over a quarter of the later ones changed no weight.
-  diverged,         ///< Finite numbers, too far from the control.
+  diverged,         ///< Too far from the control, or a measure that is not finite.
   healthy,
 };
 
@@ -24,8 +25,14 @@ inline constexpr double default_divergence_bound = 0.2;
 /// The mean of the last ten losses.
 double final_loss(const Trace& trace);
 
-/// A trace has diverged when its final loss is off by more than `bound` times the control's. With
-/// no control, divergence is not looked for.
+/// The name of what a trace is judged by: its own measure, or "loss".
+std::string measure_name(const Trace& trace);
+
+/// The mean of that over the last ten steps.
+double final_measure(const Trace& trace);
+
+/// A trace has diverged when its final measure is not finite, or is off by more than `bound` times
+/// the control's. With no control, only the first is looked for.
 Outcome outcome_of(const Trace& trace, const Trace* control,
                    double bound = default_divergence_bound);
 

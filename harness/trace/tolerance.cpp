@@ -104,8 +104,7 @@ double relative_distance(double a, double b) {
 }
 
 Tolerance uniform_tolerance(const Trace& trace, double bound) {
-  const StepTolerance step{
-      .bounds = std::vector<double>(first_module_quantity + trace.modules.size(), bound)};
+  const StepTolerance step{.bounds = std::vector<double>(quantity_count(trace), bound)};
   return {.first_bad_grad_step = range_of(trace, {}, first_bad_grad_step),
           .first_bad_loss_step = range_of(trace, {}, first_bad_loss_step),
           .steps = std::vector<StepTolerance>(trace.steps.size(), step)};

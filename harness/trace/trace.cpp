@@ -21,6 +21,12 @@ std::optional<int> first_step(const Trace& trace, bool (*matches)(const StepReco
   return static_cast<int>(found - trace.steps.begin());
 }
 
+bool can_back_off(const StepRecord& step) { return step.skipped && step.loss_scale > 1; }
+
+bool has_bad_loss(const StepRecord& step) {
+  return !std::isfinite(step.loss) && !(step.measure && can_back_off(step));
+}
+
 }  // namespace
 
 std::uint64_t digest_of(const Trace& trace) {
@@ -29,6 +35,7 @@ std::uint64_t digest_of(const Trace& trace) {
     words.insert(words.end(),
                  {canonical_bits(step.loss), canonical_bits(step.loss_scale),
                   step.skipped ? 1U : 0U, step.changed_weights ? 1U : 0U, step.digest});
+    if (step.measure) words.push_back(canonical_bits(*step.measure));
   }
   return digest_of(words);
 }
@@ -38,19 +45,28 @@ int skipped_steps(const Trace& trace) {
 }
 
 std::optional<int> first_bad_loss_step(const Trace& trace) {
-  return first_step(trace, [](const StepRecord& step) { return !std::isfinite(step.loss); });
+  return first_step(trace, has_bad_loss);
+}
+
+bool has_ended(const Trace& trace) {
+  return trace.error || (!trace.steps.empty() && has_bad_loss(trace.steps.back()));
 }
 
 std::optional<int> first_bad_grad_step(const Trace& trace) {
   return first_step(trace, [](const StepRecord& step) {
-    return !std::isfinite(step.grad_max) && (step.loss_scale <= 1 || !step.skipped);
+    return !std::isfinite(step.grad_max) && !can_back_off(step);
   });
 }
 
 std::vector<double> quantities_of(const StepRecord& step) {
   std::vector<double> quantities{step.loss, step.grad_norm, step.grad_max};
   quantities.insert(quantities.end(), step.module_norms.begin(), step.module_norms.end());
+  if (step.measure) quantities.push_back(*step.measure);
   return quantities;
+}
+
+std::size_t quantity_count(const Trace& trace) {
+  return first_module_quantity + trace.modules.size() + (trace.measure.empty() ? 0 : 1);
 }
 
 }  // namespace amp_regress

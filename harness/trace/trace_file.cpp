@@ -11,18 +11,20 @@ constexpr int format_version = 1;
 Json json_of(const StepRecord& step, std::size_t index) {
   Json module_norms = Json::array();
   for (const double norm : step.module_norms) module_norms.push_back(json_number(norm));
-  return {{"step", index},
-          {"loss", json_number(step.loss)},
-          {"grad_norm", json_number(step.grad_norm)},
-          {"grad_max", json_number(step.grad_max)},
-          {"module_norms", module_norms},
-          {"loss_scale", json_number(step.loss_scale)},
-          {"skipped", step.skipped},
-          {"changed_weights", step.changed_weights},
-          {"digest", to_hex(step.digest)}};
+  Json entry{{"step", index},
+             {"loss", json_number(step.loss)},
+             {"grad_norm", json_number(step.grad_norm)},
+             {"grad_max", json_number(step.grad_max)},
+             {"module_norms", module_norms},
+             {"loss_scale", json_number(step.loss_scale)},
+             {"skipped", step.skipped},
+             {"changed_weights", step.changed_weights},
+             {"digest", to_hex(step.digest)}};
+  if (step.measure) entry["measure"] = json_number(*step.measure);
+  return entry;
 }
 
-StepRecord read_step(const JsonReader& entry, std::size_t modules) {
+StepRecord read_step(const JsonReader& entry, const Trace& trace) {
   StepRecord step{.loss = entry["loss"].number(),
                   .grad_norm = entry["grad_norm"].number(),
                   .grad_max = entry["grad_max"].number(),
@@ -33,7 +35,10 @@ StepRecord read_step(const JsonReader& entry, std::size_t modules) {
   for (const JsonReader& norm : entry["module_norms"].items()) {
     step.module_norms.push_back(norm.number());
   }
-  if (step.module_norms.size() != modules) entry["module_norms"].fail("expected one per module");
+  if (step.module_norms.size() != trace.modules.size()) {
+    entry["module_norms"].fail("expected one per module");
+  }
+  if (!trace.measure.empty()) step.measure = entry["measure"].number();
   return step;
 }
 
@@ -46,6 +51,7 @@ void add_trace(Json& document, const Trace& trace) {
   document["settings"] = trace.settings;
   document["environment"] = trace.environment;
   document["modules"] = trace.modules;
+  if (!trace.measure.empty()) document["measure"] = trace.measure;
   document["unemulated_ops"] = trace.unemulated_ops;
   document["error"] = json_or_null(trace.error);
   document["state_digest"] = to_hex(trace.state_digest);
@@ -60,8 +66,9 @@ Trace read_trace(const JsonReader& document) {
               .unemulated_ops = document["unemulated_ops"].texts(),
               .state_digest = document["state_digest"].digest()};
   if (const auto error = document.find("error")) trace.error = error->text();
+  if (const auto measure = document.find("measure")) trace.measure = measure->text();
   for (const JsonReader& entry : document["steps"].items()) {
-    trace.steps.push_back(read_step(entry, trace.modules.size()));
+    trace.steps.push_back(read_step(entry, trace));
   }
   return trace;
 }

@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <optional>
 #include <set>
 
 #include "harness/io/input_error.h"
@@ -38,18 +39,28 @@ std::set<std::string> scalers_in(const Tensors& tensors) {
   return scalers;
 }
 
+// The type to read `stored` in: `tensor`'s own, or one that it holds exactly. Else empty.
+std::optional<at::ScalarType> readable_type(const StoredTensor& stored, const at::Tensor& tensor) {
+  if (stored.dtype == dtype_name(tensor)) return tensor.scalar_type();
+  for (const at::ScalarType narrow : {at::kHalf, at::kBFloat16}) {
+    if (tensor.scalar_type() == at::kFloat && stored.dtype == dtype_names.at(narrow)) return narrow;
+  }
+  return std::nullopt;
+}
+
 void restore(const at::Tensor& tensor, const std::string& name, const Checkpoint& checkpoint) {
   const auto found = checkpoint.tensors.find(name);
   if (found == checkpoint.tensors.end()) {
     throw InputError(fmt::format("{}: {} is missing", checkpoint.file, name));
   }
   const StoredTensor& stored = found->second;
-  if (stored.dtype != dtype_name(tensor) || stored.shape != tensor.sizes().vec()) {
+  const auto type = readable_type(stored, tensor);
+  if (!type || stored.shape != tensor.sizes().vec()) {
     throw InputError(fmt::format("{}: {} is {} [{}], but this cell's is {} [{}]", checkpoint.file,
                                  name, stored.dtype, fmt::join(stored.shape, ", "),
                                  dtype_name(tensor), fmt::join(tensor.sizes().vec(), ", ")));
   }
-  const at::Tensor host = at::empty(stored.shape, tensor.scalar_type());
+  const at::Tensor host = at::empty(stored.shape, *type);
   std::ranges::copy(stored.bytes, static_cast<char*>(host.mutable_data_ptr()));
   tensor.copy_(host);
 }

@@ -12,7 +12,8 @@ namespace amp_regress {
 std::string save_checkpoint(State state, const Trace& trace);
 
 /// Puts the checkpoint's state into `trainer`, and returns any warnings. A scaler whose state is
-/// absent starts afresh; any other missing or misshapen tensor is an InputError.
+/// absent starts afresh; any other missing or misshapen tensor is an InputError. An fp32 tensor
+/// also takes fp16 or bf16 values, which it holds exactly.
 std::vector<std::string> load_checkpoint(Trainer& trainer, const Checkpoint& checkpoint);
 
 }  // namespace amp_regress

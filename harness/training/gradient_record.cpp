@@ -21,11 +21,14 @@ double seven_digits(double value) {
 
 double shortest_decimal(float value) { return std::strtod(fmt::to_string(value).c_str(), nullptr); }
 
-GradientRecorder::GradientRecorder(const torch::nn::Module& model) {
-  for (const auto& parameter : model.named_parameters()) {
-    const std::string module = parameter.key().substr(0, parameter.key().find('.'));
+GradientRecorder::GradientRecorder(const torch::nn::Module& model)
+    : GradientRecorder(model.named_parameters().pairs()) {}
+
+GradientRecorder::GradientRecorder(const NamedParameters& parameters) {
+  for (const auto& [name, parameter] : parameters) {
+    const std::string module = name.substr(0, name.find('.'));
     if (modules_.empty() || modules_.back() != module) modules_.push_back(module);
-    parameters_.emplace_back(parameter.value(), modules_.size() - 1);
+    parameters_.emplace_back(parameter, modules_.size() - 1);
   }
 }
 

@@ -3,15 +3,20 @@
 #include <torch/nn/module.h>
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "harness/trace/trace.h"
 
 namespace amp_regress {
 
+/// Parameters in their model's order, named as in named_parameters().
+using NamedParameters = std::vector<std::pair<std::string, at::Tensor>>;
+
 /// Summarises a model's gradients for its trace.
 class GradientRecorder {
  public:
+  explicit GradientRecorder(const NamedParameters& parameters);
   explicit GradientRecorder(const torch::nn::Module& model);
 
   /// The top-level modules that have parameters.

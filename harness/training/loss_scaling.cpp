@@ -28,12 +28,16 @@ bool LossScaling::unscale(at::TensorList gradients) {
     return !scaler_->found_overflow();
   }
   if (kind_ == Scaler::fixed && options_.divide_static_scale_out) {
+    TORCH_CHECK(!static_scale_is_out_,
+                "the static scaler has already unscaled these gradients since its last update");
+    static_scale_is_out_ = true;
     for (const at::Tensor& gradient : gradients) gradient.div_(options_.static_scale);
   }
   return true;
 }
 
 void LossScaling::update() {
+  static_scale_is_out_ = false;
   if (scaler_) scaler_->update();
   if (second_scaler_) second_scaler_->update();
 }

@@ -24,7 +24,7 @@ class LossScaling {
   /// The scale that the training script would log. Under `double`, a second one lies on top.
   [[nodiscard]] double current_scale() const;
 
-  /// Returns whether the step may be taken.
+  /// Returns whether the step may be taken. With any scale, a second call before `update` throws.
   bool unscale(at::TensorList gradients);
 
   void update();
@@ -37,6 +37,7 @@ class LossScaling {
   ScalingOptions options_;
   std::optional<GradScaler> scaler_;
   std::optional<GradScaler> second_scaler_;  ///< Scales, but never sees the gradients.
+  bool static_scale_is_out_ = false;
 };
 
 }  // namespace amp_regress

@@ -20,6 +20,16 @@ std::optional<double> rectification(double beta2, double step) {
   return std::sqrt((length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length));
 }
 
+// bf16 is the upper half of fp32, so noise added to the lower half carries into it with a
+// probability of the distance to the value below.
+at::Tensor rounded_stochastically(const at::Tensor& values, Random& random) {
+  constexpr std::int64_t lower_half = 1 << 16;
+  const at::Tensor noise =
+      random.integers(values.sizes(), lower_half).to(values.device(), at::kInt);
+  const at::Tensor rounded = (values.view(at::kInt) + noise).bitwise_and(-lower_half);
+  return at::where(values.isnan(), values, rounded.view(at::kFloat));
+}
+
 }  // namespace
 
 std::string describe(const OptimizerOptions& options) {
@@ -28,9 +38,10 @@ std::string describe(const OptimizerOptions& options) {
       options.algorithm == Algorithm::sgd
           ? fmt::format("momentum={}", options.momentum)
           : fmt::format("betas=({}, {}), eps={}", options.beta1, options.beta2, options.eps);
-  return fmt::format("{}(lr={}, {}, weight_decay={})",
+  return fmt::format("{}(lr={}, {}, weight_decay={}{})",
                      names.at(static_cast<std::size_t>(options.algorithm)), options.learning_rate,
-                     moments, options.weight_decay);
+                     moments, options.weight_decay,
+                     options.bf16_stochastic_round ? ", bf16_stochastic_round=True" : "");
 }
 
 Optimizer::Optimizer(const State& parameters, const OptimizerOptions& options) : options_(options) {
@@ -55,35 +66,42 @@ std::vector<at::Tensor> Optimizer::gradients() const {
   return all;
 }
 
-bool Optimizer::step(double learning_rate_factor) {
+bool Optimizer::step(double learning_rate_factor, Random* random) {
   const at::NoGradGuard no_grad;
   bool changed = false;
   for (Slot& slot : slots_) {
     if (!slot.parameter.grad().defined()) continue;
     // The first parameter nearly always changes, and then no other needs a copy.
     const at::Tensor before = changed ? at::Tensor() : slot.parameter.clone();
-    update(slot, options_.learning_rate * learning_rate_factor);
+    const bool rounds_at_random =
+        options_.bf16_stochastic_round && slot.parameter.scalar_type() == at::kBFloat16;
+    TORCH_CHECK(!rounds_at_random || random != nullptr, "stochastic rounding needs a generator");
+    const at::Tensor weight = rounds_at_random ? slot.parameter.to(at::kFloat) : slot.parameter;
+    update(slot, weight, options_.learning_rate * learning_rate_factor);
+    if (rounds_at_random) slot.parameter.copy_(rounded_stochastically(weight, *random));
     changed = changed || !before.equal(slot.parameter);
   }
   return changed;
 }
 
-void Optimizer::update(Slot& slot, double learning_rate) const {
+void Optimizer::update(Slot& slot, const at::Tensor& weight, double learning_rate) const {
   ++*slot.steps.mutable_data_ptr<std::int64_t>();
   at::Tensor gradient = slot.parameter.grad();
   if (options_.weight_decay != 0) {
     if (options_.algorithm == Algorithm::adamw) {
-      slot.parameter.mul_(1 - learning_rate * options_.weight_decay);
+      weight.mul_(1 - learning_rate * options_.weight_decay);
     } else {
       gradient = gradient.add(slot.parameter, options_.weight_decay);
     }
   }
-  if (options_.algorithm != Algorithm::sgd) return adaptive_update(slot, gradient, learning_rate);
+  if (options_.algorithm != Algorithm::sgd) {
+    return adaptive_update(slot, weight, gradient, learning_rate);
+  }
   if (options_.momentum != 0) gradient = slot.first_moment.mul_(options_.momentum).add_(gradient);
-  slot.parameter.add_(gradient, -learning_rate);
+  weight.add_(gradient, -learning_rate);
 }
 
-void Optimizer::adaptive_update(Slot& slot, const at::Tensor& gradient,
+void Optimizer::adaptive_update(Slot& slot, const at::Tensor& weight, const at::Tensor& gradient,
                                 double learning_rate) const {
   const auto step = static_cast<double>(*slot.steps.const_data_ptr<std::int64_t>());
   slot.first_moment.lerp_(gradient, 1 - options_.beta1);
@@ -93,12 +111,12 @@ void Optimizer::adaptive_update(Slot& slot, const at::Tensor& gradient,
 
   if (options_.algorithm != Algorithm::radam) {
     const at::Tensor deviation = slot.second_moment.sqrt().div_(correction).add_(options_.eps);
-    slot.parameter.addcdiv_(slot.first_moment, deviation, -step_size);
+    weight.addcdiv_(slot.first_moment, deviation, -step_size);
   } else if (const auto factor = rectification(options_.beta2, step)) {
     const at::Tensor deviation = slot.second_moment.sqrt().add_(options_.eps);
-    slot.parameter.addcdiv_(slot.first_moment, deviation, -step_size * correction * *factor);
+    weight.addcdiv_(slot.first_moment, deviation, -step_size * correction * *factor);
   } else {
-    slot.parameter.add_(slot.first_moment, -step_size);
+    weight.add_(slot.first_moment, -step_size);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/training/random.h"
 #include "harness/training/state.h"
 
 namespace amp_regress {
@@ -21,6 +22,9 @@ struct OptimizerOptions {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0;
+  /// As in torchao: a bf16 parameter is updated in fp32, and rounded up or down at random so that
+  /// it is right on average.
+  bool bf16_stochastic_round = false;
 };
 
 std::string describe(const OptimizerOptions& options);
@@ -36,8 +40,8 @@ class Optimizer {
   /// The gradients that backward has produced.
   [[nodiscard]] std::vector<at::Tensor> gradients() const;
 
-  /// Returns whether any weight changed.
-  bool step(double learning_rate_factor = 1);
+  /// Returns whether any weight changed. Only stochastic rounding needs `random`.
+  bool step(double learning_rate_factor = 1, Random* random = nullptr);
 
   [[nodiscard]] State state() const;
 
@@ -50,8 +54,9 @@ class Optimizer {
     at::Tensor second_moment;
   };
 
-  void update(Slot& slot, double learning_rate) const;
-  void adaptive_update(Slot& slot, const at::Tensor& gradient, double learning_rate) const;
+  void update(Slot& slot, const at::Tensor& weight, double learning_rate) const;
+  void adaptive_update(Slot& slot, const at::Tensor& weight, const at::Tensor& gradient,
+                       double learning_rate) const;
 
   OptimizerOptions options_;
   std::vector<Slot> slots_;

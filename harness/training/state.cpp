@@ -12,6 +12,19 @@ void add_state(State& state, const std::string& prefix, const State& part) {
   for (const auto& [name, tensor] : part) state.emplace(start + name, tensor);
 }
 
+State snapshot_of(const State& state) {
+  State copies;
+  for (const auto& [name, tensor] : state) copies[name] = tensor.detach().clone();
+  return copies;
+}
+
+void copy_state(const State& into, const State& from) {
+  for (const auto& [name, tensor] : from) {
+    TORCH_CHECK(into.contains(name), "there is no state called ", name, " to copy into");
+    into.at(name).detach().copy_(tensor);
+  }
+}
+
 std::uint64_t digest_of(const State& state) {
   std::vector<std::uint64_t> words;
   for (const auto& [name, tensor] : state) {

@@ -5,13 +5,21 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "harness/device/autocast.h"
 #include "harness/training/loss_scaling.h"
 #include "harness/training/optimizer.h"
 #include "harness/training/random.h"
+#include "harness/training/state.h"
+#include "harness/training/step.h"
 
 namespace amp_regress {
+
+/// `with torch.autocast("cuda", dtype)`, or nothing in fp32.
+inline Autocast autocast_to(at::Device device, at::ScalarType dtype) {
+  return {device.type(), dtype == at::kFloat ? std::nullopt : std::optional(dtype)};
+}
 
 /// What one forward pass may depend on. A checkpoint holds all of it, so a loss that keeps no
 /// state of its own resumes exactly.
@@ -21,10 +29,16 @@ struct MicroBatch {
   at::Device device;
   at::ScalarType dtype = at::kFloat;  ///< The cell's precision.
 
-  /// `with torch.autocast("cuda", dtype)`, or nothing in fp32.
-  [[nodiscard]] Autocast autocast() const {
-    return {device.type(), dtype == at::kFloat ? std::nullopt : std::optional(dtype)};
-  }
+  [[nodiscard]] Autocast autocast() const { return autocast_to(device, dtype); }
+};
+
+/// A script's own lines at one place in the loop. They run with gradients disabled.
+using Hook = std::function<void(Step&)>;
+
+/// What a run is judged by in place of its training loss, such as a loss in evaluation.
+struct Measure {
+  std::string name;
+  std::function<double(const Step&)> take;  ///< At the end of each step, with gradients disabled.
 };
 
 /// What to train, and how.
@@ -38,8 +52,13 @@ struct Task {
   std::function<double(std::int64_t)> schedule;
   std::optional<double> ema_decay;
   ScalingOptions scaling;
-  /// May change the scaled gradients, ahead of the scaler's check.
-  std::function<void(at::TensorList)> after_backward;
+
+  Hook before_step;
+  Hook between_micro_batches;  ///< After each backward pass of a step but the last.
+  Hook after_backward;         ///< After the last. The gradients are recorded, and still scaled.
+  Hook after_step;             ///< After the optimiser and the scaler, on a skipped step too.
+  std::optional<Measure> measure;
+  State state;  ///< What the task keeps from step to step. Checkpoints hold it as "task.NAME".
 };
 
 }  // namespace amp_regress

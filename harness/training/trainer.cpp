@@ -13,6 +13,8 @@ namespace {
 Task on_device(Task task, at::Device device) {
   TORCH_CHECK(task.model && task.loss && task.micro_batches > 0,
               "a task needs a model, a loss and at least one micro-batch");
+  TORCH_CHECK(!task.measure || (!task.measure->name.empty() && task.measure->take),
+              "a task's measure needs a name and a function");
   task.model->to(device);
   return task;
 }
@@ -25,6 +27,11 @@ State parameters_of(const torch::nn::Module& module) {
 
 std::int64_t& value_of(const at::Tensor& counter) {
   return *counter.mutable_data_ptr<std::int64_t>();
+}
+
+void run_hook(const Hook& hook, Step& step) {
+  const at::NoGradGuard no_grad;
+  if (hook) hook(step);
 }
 
 }  // namespace
@@ -46,34 +53,42 @@ Trainer::Trainer(const std::function<Task(Random&)>& make_task, const TrainerOpt
       random_state_(at::zeros({}, at::kLong)),
       data_position_(at::zeros({}, at::kLong)),
       schedule_position_(at::zeros({}, at::kLong)) {
-  if (!task_.ema_decay) return;
-  for (const auto& [name, parameter] : parameters_) average_[name] = parameter.detach().clone();
+  if (task_.ema_decay) average_ = snapshot_of(parameters_);
 }
 
 StepRecord Trainer::step() {
-  StepRecord record{.loss_scale = scaling_.current_scale()};
-  record.loss = shortest_decimal(static_cast<float>(accumulate_gradients()));
+  Step step(*this, value_of(data_position_) / task_.micro_batches, scaling_.current_scale());
+  run_hook(task_.before_step, step);
+  step.loss_scale_ = scaling_.current_scale();  // The hook may have restarted the scaler.
+  StepRecord record{.loss_scale = step.loss_scale()};
+  record.loss = shortest_decimal(static_cast<float>(accumulate_gradients(step)));
   if (options_.record_gradients) recorder_.record(record);
 
   const at::NoGradGuard no_grad;
-  const std::vector<at::Tensor> gradients = optimizer_.gradients();
-  if (task_.after_backward) task_.after_backward(gradients);
-  record.skipped = !scaling_.unscale(gradients);
+  run_hook(task_.after_backward, step);
+  if (!step.unscaled_) step.unscale();
+  record.skipped = step.skipped();
   record.changed_weights = false;
   if (!record.skipped) {
     const std::int64_t position = value_of(schedule_position_)++;
-    record.changed_weights = optimizer_.step(task_.schedule ? task_.schedule(position) : 1);
+    record.changed_weights =
+        optimizer_.step(task_.schedule ? task_.schedule(position) : 1, &random_);
   }
   scaling_.update();
   update_average();
+  run_hook(task_.after_step, step);
+  if (task_.measure) {
+    record.measure = shortest_decimal(static_cast<float>(task_.measure->take(step)));
+  }
   return record;
 }
 
-double Trainer::accumulate_gradients() {
+double Trainer::accumulate_gradients(Step& step) {
   optimizer_.zero_grad();
   const double weight = options_.neutral_factor / task_.micro_batches;
   double total = 0;
   for (int i = 0; i < task_.micro_batches; ++i) {
+    if (i > 0) run_hook(task_.between_micro_batches, step);
     const at::Tensor loss = task_.loss({.position = value_of(data_position_)++,
                                         .random = random_,
                                         .device = options_.device,
@@ -101,6 +116,7 @@ State Trainer::state() const {
   add_state(state, "model", state_of(*task_.model));
   add_state(state, "optimizer", optimizer_.state());
   add_state(state, "ema", average_);
+  add_state(state, "task", task_.state);
   state["random.state"] = random_state_;
   state["data.position"] = data_position_;
   state["schedule.position"] = schedule_position_;

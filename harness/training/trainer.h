@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "harness/trace/cell_name.h"
 #include "harness/trace/trace.h"
@@ -38,6 +39,9 @@ class Trainer {
   [[nodiscard]] const std::vector<std::string>& modules() const { return recorder_.modules(); }
   [[nodiscard]] const torch::nn::Module& model() const { return *task_.model; }
 
+  /// The name of the task's own measure; empty if it has none.
+  [[nodiscard]] std::string measure() const { return task_.measure ? task_.measure->name : ""; }
+
   /// The scale of the next step.
   [[nodiscard]] double loss_scale() const { return scaling_.current_scale(); }
 
@@ -45,7 +49,9 @@ class Trainer {
   [[nodiscard]] Properties settings() const;
 
  private:
-  double accumulate_gradients();
+  friend class Step;
+
+  double accumulate_gradients(Step& step);
   void update_average();
 
   TrainerOptions options_;
