@@ -43,7 +43,7 @@ std::set<fs::path> golden_files() {
 std::vector<Cell> cells_of(const Scenario& scenario, const Gpu& gpu) {
   std::vector<Cell> cells;
   for (const Precision precision : scenario.precisions) {
-    if (precision == Precision::tf32) {
+    if (!is_crossed_in_full(scenario, precision)) {
       cells.push_back({.scenario = &scenario, .gpu = gpu, .precision = precision});
       continue;
     }

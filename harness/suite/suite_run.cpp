@@ -106,12 +106,8 @@ std::optional<Verdict> SuiteRun::verdict_without_golden(const Cell& cell) {
       control->trace && outcome_of(*control->trace, nullptr) == Outcome::healthy;
   judge_outcome(verdict, *result->trace, has_control ? &*control->trace : nullptr,
                 cell.scenario->divergence_bound);
-  const auto bad_step = first_bad_loss_step(*result->trace);
-  if (bad_step && *bad_step < cell.scenario->sound_steps) {
-    verdict.fail(
-        fmt::format("the loss is non-finite at step {}, but the report's failure comes after {} or "
-                    "more sound steps",
-                    *bad_step, cell.scenario->sound_steps));
+  if (std::string reason = departure_from_report(cell, *result->trace); !reason.empty()) {
+    verdict.fail(std::move(reason));
   }
   if (result->resumed) judge_resume(verdict, *result->trace, *result->resumed, result->resumed_at);
   return verdict;

@@ -22,7 +22,8 @@ std::string evidence_for(Outcome outcome, const Trace& trace, const Trace* contr
   if (outcome == Outcome::stalled || control == nullptr) {
     return fmt::format("{} of {} steps skipped", skipped_steps(trace), trace.steps.size());
   }
-  return fmt::format("final loss {:.4g}, control {:.4g}", final_loss(trace), final_loss(*control));
+  return fmt::format("final {} {:.4g}, control {:.4g}", measure_name(trace), final_measure(trace),
+                     final_measure(*control));
 }
 
 Match compare_tolerantly(Verdict& verdict, const Trace& trace, const Golden& golden) {

@@ -17,6 +17,11 @@ double seven_digits(double value) {
   return std::strtod(fmt::format("{:.6e}", value).c_str(), nullptr);
 }
 
+Summary summary_of_gradient(const at::Tensor& parameter) {
+  const PlainOps plain;
+  return parameter.grad().defined() ? summary_of(parameter.grad().to_dense()) : Summary();
+}
+
 }  // namespace
 
 double shortest_decimal(float value) { return std::strtod(fmt::to_string(value).c_str(), nullptr); }
@@ -38,7 +43,7 @@ void GradientRecorder::record(StepRecord& step) const {
   double squares = 0;
   double largest = 0;
   for (const auto& [parameter, module] : parameters_) {
-    const Summary summary = parameter.grad().defined() ? summary_of(parameter.grad()) : Summary();
+    const Summary summary = summary_of_gradient(parameter);
     module_squares[module] += summary.sum_of_squares;
     squares += summary.sum_of_squares;
     if (std::isnan(summary.largest) || summary.largest > largest) largest = summary.largest;
