@@ -30,13 +30,14 @@ from amp_regress._recorder_step import (
     Calls,
     OpenStep,
     backend_flags,
+    gpu_facts,
     options_of,
     state_of,
 )
 from amp_regress._recorder_taps import Tap
-from amp_regress._recorder_trace import TRIGGER_WORDS, Judge, StepRecord, Trigger, measure, read
+from amp_regress._recorder_trace import TRIGGER_WORDS, Judge, Meter, StepRecord, Trigger, read
 from amp_regress._recording_files import write_folder
-from amp_regress._recording_model import modules_of, parameters_of, plain_tensors
+from amp_regress._recording_model import device_of, modules_of, parameters_of, plain_tensors
 from amp_regress._recording_random import drew_on_device, random_state
 from amp_regress._recording_values import Node, as_is
 
@@ -132,6 +133,7 @@ class Recorder:
         self._max_recordings = max_recordings
         self._rewind = rewind
         self._ranks = Ranks(model, trained)
+        self._meter = Meter(model, optimizer, self._scaler)
         self._judge = Judge()
         self._trace: collections.deque[StepRecord] = collections.deque(maxlen=trace_steps)
         self._open: OpenStep | None = None
@@ -152,7 +154,7 @@ class Recorder:
         self._end_abandoned_step()
         with self._harmless("keep a batch"):
             if self._open is None:
-                self._open = OpenStep(self.step, self._model)
+                self._open = self._new_step()
             self._open.add_batch(batch)
             if left_out := ", ".join(sorted(self._open.calls.left_out)):
                 self._warn_once(left_out, f"a recording will lack the batch's {left_out}")
@@ -189,9 +191,12 @@ class Recorder:
         is_validating = not torch.is_grad_enabled() and not self._model.training
         return self._tap is not None and not _is_paused.get() and not is_validating
 
+    def _new_step(self) -> OpenStep:
+        return OpenStep(self.step, self._model, device_of(self._model))
+
     def _current_step(self) -> OpenStep:
         if self._open is None:
-            self._open = OpenStep(self.step, self._model)
+            self._open = self._new_step()
             self._open.flaw = "recorder.batch() was not called ahead of the forward pass"
             self._warn_once("no batch", f"step {self.step} cannot be saved: {self._open.flaw}")
         return self._open
@@ -215,10 +220,8 @@ class Recorder:
         own, record = Trigger.none, None
         with self._harmless("check a step"):
             step = self._current_step()
-            step.calls.options = options_of(self._optimizer, self.step)
-            record, gradients = measure(
-                self.step, step.losses, step.parameters, self._optimizer, self._scaler, withheld
-            )
+            step.calls.options = options_of(self._optimizer)
+            record, gradients = self._meter.measure(self.step, step.losses, withheld)
             own = self._judge.trigger_of(record, gradients)
             if own == Trigger.scale_collapse and not reached_update:
                 own = Trigger.none
@@ -233,8 +236,6 @@ class Recorder:
             self._is_failing &= record.skipped
             with self._harmless("keep an earlier state"):
                 self._remember(record)
-        if self._open is not None:
-            self._open.release()
         self._open = None
         self.step += 1
         if stop:
@@ -304,18 +305,19 @@ class Recorder:
         state = self._earlier_state or state_of(
             step, self._model, self._optimizer, self._scaler, as_is
         )
+        changed = step.starting.changed(parameters_of(modules_of(self._model)))
         content: dict[str, Any] = {
             "trigger": trigger.name,
             "step": self.step,
             "rank": self._ranks.rank,
             "world_size": self._ranks.count,
             "failed_ranks": ranks,
-            "gpu": step.gpu,
+            "gpu": gpu_facts(step.device, step.emulation),
             "environment": {"torch": str(torch.__version__), "backends": backend_flags()},
             "drew_random_numbers": drew_on_device(
                 step.calls.random_states[0], random_state(step.device)
             ),
-            "changed_ahead_of_update": [] if self._earlier_state else step.changed_parameters(),
+            "changed_ahead_of_update": [] if self._earlier_state else changed,
             "left_out": sorted(set[str]().union(*(calls.left_out for calls in steps))),
             "state": state,
             "steps": [calls.to_node() for calls in steps],

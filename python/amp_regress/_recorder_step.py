@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from amp_regress._emulate import current_emulation
-from amp_regress._recording_model import buffers_of, modules_of, parameters_of, transient_buffers_of
-from amp_regress._recording_random import random_state
+from amp_regress._emulate import Emulation, current_emulation
+from amp_regress._recorder_buffers import Starting
+from amp_regress._recording_model import modules_of, parameters_of, transient_buffers_of
+from amp_regress._recording_random import compact, random_state
 from amp_regress._recording_values import Encoder, Node
 
 MAX_MICRO_BATCHES = 1024
@@ -34,26 +35,15 @@ def backend_flags() -> dict[str, Any]:
     return {name: operator.attrgetter(name)(torch.backends) for name in BACKEND_FLAGS}
 
 
-def gpu_facts(device: torch.device) -> dict[str, Any] | None:
+def gpu_facts(device: torch.device, emulation: Emulation | None) -> dict[str, Any] | None:
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
         capability = torch.cuda.get_device_capability(device)
         return {"name": name, "capability": list(capability), "profile": None}
-    if emulation := current_emulation():
+    if emulation is not None:
         gpu = emulation.gpu
         return {"name": gpu.name, "capability": list(gpu.capability), "profile": gpu.profile}
     return None
-
-
-def _copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A few kernel launches, however many tensors there are."""
-    copies = {name: torch.empty_like(tensor) for name, tensor in tensors.items()}
-    by_kind: dict[object, list[str]] = {}
-    for name, tensor in tensors.items():
-        by_kind.setdefault((tensor.device, tensor.dtype, tensor.layout), []).append(name)
-    for names in by_kind.values():
-        torch._foreach_copy_([copies[name] for name in names], [tensors[name] for name in names])
-    return copies
 
 
 @dataclasses.dataclass
@@ -63,19 +53,19 @@ class Calls:
     number: int
     batches: list[Node] = dataclasses.field(default_factory=list)
     random_states: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    options: Node = None
+    options: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     """Of each parameter group, as the update found them."""
     left_out: set[str] = dataclasses.field(default_factory=set)
 
     def to_node(self) -> Node:
         randoms = [
-            Encoder().encode(state, f"random.{self.number}.{index}")
+            Encoder().encode(compact(state), f"random.{self.number}.{index}")
             for index, state in enumerate(self.random_states)
         ]
         pairs = zip(self.batches, randoms, strict=True)
         return {
             "step": self.number,
-            "options": self.options,
+            "options": Encoder().encode(self.options, f"options.{self.number}"),
             "micro_batches": [{"batch": batch, "random": random} for batch, random in pairs],
         }
 
@@ -87,20 +77,15 @@ class OpenStep:
     random state and batches change on the way there.
     """
 
-    def __init__(self, number: int, model: nn.Module) -> None:
-        modules = modules_of(model)
-        self.parameters = parameters_of(modules)
-        self.device = next(iter(self.parameters.values())).device
-        self.gpu = gpu_facts(self.device)
+    def __init__(self, number: int, model: nn.Module, device: torch.device) -> None:
+        self.device = device
+        self.emulation = current_emulation()
         self.calls = Calls(number)
         self.losses: list[torch.Tensor] = []
-        self._awaits_backward = False
+        self._awaits_backward: list[bool] = []
         self.flaw: str | None = None
         """Why this step cannot be saved."""
-        # Batch norm changes its statistics without raising their version, so all are copied.
-        buffers = buffers_of(modules)
-        self.buffers = _copies({k: v for k, v in buffers.items() if not nn.parameter.is_lazy(v)})
-        self._versions = [parameter._version for parameter in self.parameters.values()]
+        self.starting = Starting(model)
 
     def add_batch(self, batch: object) -> None:
         calls = self.calls
@@ -126,33 +111,26 @@ class OpenStep:
         self.losses.append(loss.detach().mean(dtype=torch.promote_types(loss.dtype, torch.float32)))
         if len(self.losses) > MAX_MICRO_BATCHES:
             self.losses.append(self.losses.pop() + self.losses.pop())
-        self._awaits_backward = loss.requires_grad
+        # The hook must not hold the step: a loss that the user keeps would keep all the copies.
+        unvisited = self._awaits_backward = [True] if loss.requires_grad else []
         if loss.requires_grad:
-            loss.register_hook(self._on_backward)  # type: ignore[no-untyped-call]
-
-    def _on_backward(self, gradient: torch.Tensor) -> None:
-        self._awaits_backward = False
+            loss.register_hook(lambda _: unvisited.clear())  # type: ignore[no-untyped-call]
 
     def may_be_abandoned(self) -> bool:
         """The last loss had no backward pass, or the step has become unusually long."""
         count = len(self.losses)
-        return self._awaits_backward or (count > 0 and count % LOSSES_PER_CHECK == 0)
-
-    def changed_parameters(self) -> list[str]:
-        pairs = zip(self.parameters.items(), self._versions, strict=True)
-        return [name for (name, parameter), version in pairs if parameter._version != version]
-
-    def release(self) -> None:
-        """A loss that the user keeps, to log it, would otherwise keep the copies alive."""
-        self.buffers, self.calls = {}, Calls(self.calls.number)
+        return bool(self._awaits_backward) or (count > 0 and count % LOSSES_PER_CHECK == 0)
 
 
-def options_of(optimizer: Optimizer, number: int) -> Node:
-    groups = [
-        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+def options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        {
+            key: value.clone() if isinstance(value, torch.Tensor) else value
+            for key, value in group.items()
+            if key not in ("params", "param_names")
+        }
         for group in optimizer.param_groups
     ]
-    return Encoder(torch.clone).encode(groups, f"options.{number}")
 
 
 def state_of(
@@ -165,7 +143,8 @@ def state_of(
     """As `step` found it. Call this ahead of its update."""
     encode = Encoder(keep).encode
     modules = modules_of(model)
-    names = {id(parameter): name for name, parameter in step.parameters.items()}
+    parameters, buffers = parameters_of(modules), step.starting.buffers(modules)
+    names = {id(parameter): name for name, parameter in parameters.items()}
     groups = [
         [names[id(parameter)] for parameter in group["params"] if id(parameter) in names]
         for group in optimizer.param_groups
@@ -175,8 +154,8 @@ def state_of(
     return {
         "modules": {path: type(module).__name__ for path, module in modules.items()},
         "eval_modules": [path for path, module in modules.items() if not module.training],
-        "parameters": {name: encode(p, f"model.{name}") for name, p in step.parameters.items()},
-        "buffers": {name: encode(b, f"model.{name}") for name, b in step.buffers.items()},
+        "parameters": {name: encode(p, f"model.{name}") for name, p in parameters.items()},
+        "buffers": {name: encode(b, f"model.{name}") for name, b in buffers.items()},
         "transient_buffers": transient_buffers_of(modules),
         "optimizer": {
             "class": type(optimizer).__name__,

@@ -10,9 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from amp_regress._recording_model import modules_of, parameters_of
 from amp_regress._recording_values import json_number
 
 STUCK_SKIPS = 32
@@ -69,73 +71,67 @@ def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
     return all(bool(values_of(tensor).isfinite().all()) for tensor in tensors)
 
 
-def read(scalars: Sequence[torch.Tensor]) -> list[float]:
-    """With one transfer, and so one wait, for each device and dtype."""
-    values = [0.0] * len(scalars)
-    for places in _by_kind(scalars).values():
-        stacked = torch.stack([scalars[place] for place in places])
-        for place, value in zip(places, stacked.tolist(), strict=True):
-            values[place] = value
-    return values
-
-
-def _by_kind(tensors: Sequence[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], list[int]]:
+def _by_kind(tensors: Sequence[torch.Tensor]) -> Iterable[list[int]]:
     places = collections.defaultdict(list)
     for place, tensor in enumerate(tensors):
         places[tensor.device, tensor.dtype].append(place)
-    return places
+    return places.values()
 
 
-def _norms_of(gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """In at least fp32, and left on the device."""
-    dense = [values_of(gradient) for gradient in gradients]
-    norms = list(dense)
-    for (_, dtype), places in _by_kind(dense).items():
-        wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else None
-        group = torch._foreach_norm([dense[place] for place in places], 2, dtype=wide)
-        for place, norm in zip(places, group, strict=True):
-            norms[place] = norm
-    return norms
+def read(scalars: Sequence[torch.Tensor]) -> list[float]:
+    """In no particular order."""
+    stacks = [torch.stack([scalars[place] for place in places]) for places in _by_kind(scalars)]
+    return [value for stack in stacks for value in stack.tolist()]
 
 
-def _module_norms(names: Iterable[str], norms: Iterable[float], scale: float) -> dict[str, float]:
-    """Gathers the parameters' norms by top-level module, and divides out the loss scale."""
-    squares: dict[str, float] = collections.defaultdict(float)
-    for name, norm in zip(names, norms, strict=True):
-        squares[name.partition(".")[0]] += norm * norm
-    return {
-        name: math.sqrt(total) / scale if scale else math.nan for name, total in squares.items()
-    }
+def _norms_of(gradients: list[torch.Tensor]) -> torch.Tensor:
+    """Of gradients of one device and dtype, in at least fp32."""
+    wide = torch.float32 if gradients[0].dtype in (torch.float16, torch.bfloat16) else None
+    return torch.stack(torch._foreach_norm(gradients, 2, dtype=wide))
 
 
-def measure(
-    step: int,
-    losses: Sequence[torch.Tensor],
-    parameters: Mapping[str, torch.Tensor],
-    optimizer: Optimizer,
-    scaler: GradScaler | None,
-    withheld: bool,
-) -> tuple[StepRecord, list[torch.Tensor]]:
-    """The step's record and gradients. Only the first read has queued work to wait for."""
-    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    gradients = {
-        name: parameter.grad
-        for name, parameter in parameters.items()
-        if not withheld and id(parameter) in trained and parameter.grad is not None
-    }
-    # The scaler calls a fused optimiser in every step, and leaves it to skip and to unscale.
-    found_inf, grad_scale = (getattr(optimizer, key, None) for key in ("found_inf", "grad_scale"))
-    values = read([*losses, *_norms_of(list(gradients.values()))])
-    skipped = withheld or (found_inf is not None and bool(found_inf))
-    scale = 1.0 if grad_scale is None else float(grad_scale)
-    record = StepRecord(
-        step=step,
-        loss=sum(values[: len(losses)]) / len(losses) if losses else None,
-        loss_scale=1.0 if scaler is None else scaler.get_scale(),
-        skipped=skipped,
-        module_norms={} if skipped else _module_norms(gradients, values[len(losses) :], scale),
-    )
-    return record, list(gradients.values())
+class Meter:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, scaler: GradScaler | None) -> None:
+        self._model = model
+        self._optimizer = optimizer
+        self._scaler = scaler
+        self._top_modules: dict[int, str] = {}
+
+    def measure(
+        self, step: int, losses: Sequence[torch.Tensor], withheld: bool
+    ) -> tuple[StepRecord, list[torch.Tensor]]:
+        """The step's record and gradients. Only the first read has queued work to wait for."""
+        owners, gradients = [], []
+        for group in () if withheld else self._optimizer.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    owners.append(self._top_module(parameter))
+                    gradients.append(values_of(gradient))
+        pending = [
+            (places, _norms_of([gradients[place] for place in places]))
+            for places in _by_kind(gradients)
+        ]
+        loss = sum(read(losses)) / len(losses) if losses else None
+        squares: dict[str, float] = collections.defaultdict(float)
+        for places, norms in pending:
+            for place, norm in zip(places, norms.tolist(), strict=True):
+                squares[owners[place]] += norm * norm
+
+        # The scaler calls a fused optimiser in every step, and leaves it to skip and to unscale.
+        found_inf = getattr(self._optimizer, "found_inf", None)
+        skipped = withheld or (found_inf is not None and bool(found_inf))
+        loss_scale = 1.0 if self._scaler is None else self._scaler.get_scale()
+        is_scaled = getattr(self._optimizer, "grad_scale", None) is not None
+        divisor = (loss_scale or math.nan) if is_scaled else 1.0
+        norms_by_module = {name: math.sqrt(total) / divisor for name, total in squares.items()}
+        record = StepRecord(step, loss, loss_scale, skipped, {} if skipped else norms_by_module)
+        return record, gradients
+
+    def _top_module(self, parameter: torch.Tensor) -> str:
+        if id(parameter) not in self._top_modules:
+            for name, each in parameters_of(modules_of(self._model)).items():
+                self._top_modules[id(each)] = name.partition(".")[0]
+        return self._top_modules.setdefault(id(parameter), "")
 
 
 class Judge:

@@ -12,10 +12,9 @@ import torch
 
 def random_state(device: torch.device) -> dict[str, Any]:
     """Does not wait for the GPU, whose generator is a seed and an offset kept on the host."""
-    version, words, gauss = random.getstate()
     state = {
         "torch": torch.get_rng_state(),
-        "python": (version, np.array(words, dtype=np.int64), gauss),
+        "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
     }
     if device.type == "cuda":
@@ -23,7 +22,14 @@ def random_state(device: torch.device) -> dict[str, Any]:
     return state
 
 
+def compact(state: Mapping[str, Any]) -> dict[str, Any]:
+    """With Python's 625 words as an array, which keeps them out of the JSON."""
+    version, words, gauss = state["python"]
+    return {**state, "python": (version, np.array(words, dtype=np.int64), gauss)}
+
+
 def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    """From the result of `compact`."""
     torch.set_rng_state(state["torch"].clone())
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))

@@ -78,6 +78,7 @@ class Replay:
             before_call=self._before_call,
             gpu=profile_for(self._document["gpu"]),
             first_step=self._recording.first_step,
+            steps=len(self._document["steps"]),
             failure=self._recording.failure,
             notes=self._notes,
         )

@@ -88,5 +88,5 @@ def state_in(recording):
     }
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+def assert_same(actual, expected, **options):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, **options)

@@ -333,6 +333,28 @@ def test_sparse_gradients_are_checked(tmp_path):
     assert_same(momentum, optimizer.state[model.weight]["momentum_buffer"].coalesce())
 
 
+def test_buffers_of_every_kind_are_saved_as_the_step_found_them(tmp_path):
+    model = Root()
+    model.register_buffer("assigned", torch.zeros(2))
+    model.register_buffer("through_data", torch.zeros(2, 3).t(), persistent=False)
+    model.register_buffer("tied", model.assigned)
+    model.register_buffer("only_integer", torch.tensor(0))
+    model.register_buffer("sparse", torch.eye(2).to_sparse())
+    model.register_buffer("unset", None)
+    before = copy.deepcopy(dict(model.named_buffers()))
+    optimizer = torch.optim.SGD(model.parameters())
+    recorder = Recorder(tmp_path, model, optimizer, stop=True)
+    recorder.batch(None)
+    model.assigned = model.assigned + 1
+    model.through_data.data += 1
+    model.only_integer += 1
+    model.sparse.mul_(2)
+    model(torch.zeros(3)).backward()
+    with pytest.raises(TrainingStopped):
+        optimizer.step()
+    assert_same(only_recording(recorder).buffers, before)
+
+
 def test_validation_is_not_part_of_a_step(tmp_path):
     loop = recorded(Loop(), tmp_path, stop=True)
     with torch.no_grad():
