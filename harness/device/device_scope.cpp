@@ -4,19 +4,6 @@
 
 namespace amp_regress {
 
-RepeatableCuda::RepeatableCuda()
-    : was_benchmarking_(at::globalContext().benchmarkCuDNN()),
-      was_deterministic_(at::globalContext().deterministicAlgorithms()),
-      only_warned_(at::globalContext().deterministicAlgorithmsWarnOnly()) {
-  at::globalContext().setBenchmarkCuDNN(false);
-  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
-}
-
-RepeatableCuda::~RepeatableCuda() {
-  at::globalContext().setBenchmarkCuDNN(was_benchmarking_);
-  at::globalContext().setDeterministicAlgorithms(was_deterministic_, only_warned_);
-}
-
 Tf32Scope::Tf32Scope(bool allowed)
     : products_were_allowed_(at::globalContext().allowTF32CuBLAS()),
       convolutions_were_allowed_(at::globalContext().allowTF32CuDNN()) {

@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 
+#include "harness/device/cuda_settings.h"
 #include "harness/device/emulation.h"
 #include "harness/device/gpu.h"
 
@@ -23,21 +24,6 @@ class Tf32Scope {
  private:
   bool products_were_allowed_;
   bool convolutions_were_allowed_;
-};
-
-/// A cell must repeat itself to be compared with a golden. Deterministic mode, which cuDNN obeys
-/// too, only warns, because nll_loss2d has no deterministic kernel.
-class RepeatableCuda {
- public:
-  RepeatableCuda();
-  ~RepeatableCuda();
-  RepeatableCuda(const RepeatableCuda&) = delete;
-  RepeatableCuda& operator=(const RepeatableCuda&) = delete;
-
- private:
-  bool was_benchmarking_;
-  bool was_deterministic_;
-  bool only_warned_;
 };
 
 /// While one lives, tensors on `device()` compute as `gpu` does, be it real or emulated.

@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <utility>
 
 #include "harness/device/cuda_driver.h"
 #include "harness/io/digest.h"
@@ -54,13 +53,13 @@ Properties environment_of(const Gpu& gpu) {
   environment["driver"] = query_driver().version;
   environment["cuda"] = fmt::format("{}.{}", runtime / 1000, runtime % 1000 / 10);
   if (cuda.hasCuDNN()) {
-    const auto cudnn = cuda.versionCuDNN();
+    const auto cudnn = cuda.versionRuntimeCuDNN();
     environment["cudnn"] = fmt::format("{}.{}.{}", cudnn / 10000, cudnn % 10000 / 100, cudnn % 100);
   }
   return environment;
 }
 
-std::optional<Gpu> find_real_gpu(int index) {
+std::vector<Gpu> find_real_gpus() {
   DriverReport driver = query_driver();
   if (!driver.gpus.empty() && !at::hasCUDA()) {
     driver.fault = fmt::format(
@@ -72,12 +71,7 @@ std::optional<Gpu> find_real_gpu(int index) {
         "this machine has an NVIDIA GPU, but {}\n  to run on the CPU instead, add --emulate a100",
         driver.fault));
   }
-  if (driver.gpus.empty()) return std::nullopt;
-  if (std::cmp_greater_equal(index, driver.gpus.size())) {
-    throw InputError(fmt::format("there is no cuda:{}; the last GPU here is cuda:{}", index,
-                                 driver.gpus.size() - 1));
-  }
-  return driver.gpus[index];
+  return driver.gpus;
 }
 
 }  // namespace amp_regress

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <vector>
 
 #include "harness/device/gpu.h"
 #include "harness/trace/trace.h"
@@ -15,8 +15,8 @@ Properties host_environment();
 /// The host's, with the driver, CUDA and cuDNN versions for a real GPU.
 Properties environment_of(const Gpu& gpu);
 
-/// The real GPU with this CUDA device number; empty on a machine without NVIDIA GPUs. Throws
-/// InputError where one is present but unusable, so that a broken driver is never a green run.
-std::optional<Gpu> find_real_gpu(int index);
+/// The real GPUs, by CUDA device number; none on a machine without NVIDIA GPUs. Throws InputError
+/// where one is present but unusable, so that a broken driver is never a green run.
+std::vector<Gpu> find_real_gpus();
 
 }  // namespace amp_regress

@@ -4,8 +4,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
+#include <deque>
+#include <map>
+#include <optional>
 
+#include "harness/device/cuda_driver.h"
 #include "harness/device/installation.h"
 #include "harness/io/input_error.h"
 #include "harness/io/names.h"
@@ -34,27 +37,37 @@ std::vector<Gpu> emulated_gpus(const std::vector<std::string>& names) {
   return gpus;
 }
 
-int cuda_index(const std::string& device) {
-  if (device == "auto" || device == "cuda") return 0;
-  constexpr std::string_view prefix = "cuda:";
-  if (device.starts_with(prefix)) {
-    int index = -1;
-    const char* const end = device.data() + device.size();
-    if (std::from_chars(device.data() + prefix.size(), end, index).ptr == end && index >= 0) {
-      return index;
-    }
+std::vector<Gpu> require_real_gpus(const std::string& device) {
+  const std::optional<int> index = cuda_index(device);
+  std::vector<Gpu> gpus = find_real_gpus();
+  if (gpus.empty()) {
+    throw InputError(
+        "a real GPU was asked for, but this machine has no NVIDIA GPU in sight\n"
+        "  to run on the CPU with a GPU's arithmetic, use --emulate a100");
   }
-  throw InputError(fmt::format(
-      "--device takes auto, cuda or cuda:N, not \"{}\"; --emulate chooses a GPU to run on the CPU",
-      device));
+  return index ? std::vector{numbered_gpu(gpus, *index)} : gpus;
 }
 
-Gpu require_real_gpu(const std::string& device) {
-  const auto gpu = find_real_gpu(cuda_index(device));
-  if (gpu) return *gpu;
-  throw InputError(
-      "a real GPU was asked for, but this machine has no NVIDIA GPU in sight\n"
-      "  to run on the CPU with a GPU's arithmetic, use --emulate a100");
+// Cards of one model have the same cells, so the first stands for them all.
+std::vector<Gpu> models_of(const std::vector<Gpu>& cards) {
+  std::vector<Gpu> models;
+  for (const Gpu& card : cards) {
+    if (std::ranges::count(models, card.id, &Gpu::id) == 0) models.push_back(card);
+  }
+  return models;
+}
+
+// Neighbouring cells cost about the same, so dealing them out in turn evens the load.
+void deal_to_cards(std::vector<Cell>& cells, const std::vector<Gpu>& cards) {
+  std::map<std::string, std::deque<Gpu>> turns;
+  for (const Gpu& card : cards) turns[card.id].push_back(card);
+  for (Cell& cell : cells) {
+    if (cell.gpu.emulated() || !skip_reason(cell).empty()) continue;
+    std::deque<Gpu>& queue = turns.at(cell.gpu.id);
+    cell.gpu = queue.front();
+    queue.pop_front();
+    queue.push_back(cell.gpu);
+  }
 }
 
 template <typename GpusFor>
@@ -72,15 +85,18 @@ std::vector<Cell> cells_on(const std::vector<Gpu>& gpus) {
   return all_cells([&](const Scenario&) { return gpus; });
 }
 
-std::vector<Cell> cells_on_chosen_devices(const Selection& selection) {
-  std::vector<Gpu> chosen = emulated_gpus(selection.emulate);
-  if (selection.device != "auto") chosen.insert(chosen.begin(), require_real_gpu(selection.device));
-  if (!chosen.empty()) return cells_on(chosen);
+std::vector<Gpu> chosen_cards(const Selection& selection) {
+  if (selection.device != "auto") return require_real_gpus(selection.device);
+  return selection.emulate.empty() ? find_real_gpus() : std::vector<Gpu>{};
+}
 
-  const std::optional<Gpu> real = find_real_gpu(0);
+std::vector<Cell> cells_on_chosen_devices(const Selection& selection,
+                                          const std::vector<Gpu>& cards) {
+  const bool by_default = selection.device == "auto" && selection.emulate.empty();
   return all_cells([&](const Scenario& scenario) {
-    std::vector<Gpu> gpus = emulated_gpus(scenario.gpus);
-    if (real) gpus.insert(gpus.begin(), *real);
+    std::vector<Gpu> gpus = models_of(cards);
+    std::ranges::move(emulated_gpus(by_default ? scenario.gpus : selection.emulate),
+                      std::back_inserter(gpus));
     return gpus.empty() ? emulated_gpus({std::string(default_profile)}) : gpus;
   });
 }
@@ -117,7 +133,8 @@ std::string suggestions(const std::string& glob, const std::vector<Cell>& cells)
 }  // namespace
 
 std::vector<Cell> select_cells(const Selection& selection) {
-  const std::vector<Cell> available = cells_on_chosen_devices(selection);
+  const std::vector<Gpu> cards = chosen_cards(selection);
+  const std::vector<Cell> available = cells_on_chosen_devices(selection, cards);
   if (available.empty()) throw InputError("this program has no scenarios");
   std::vector<bool> selected(available.size(), selection.globs.empty());
   for (const std::string& glob : selection.globs) {
@@ -131,12 +148,15 @@ std::vector<Cell> select_cells(const Selection& selection) {
   for (std::size_t i = 0; i < available.size(); ++i) {
     if (selected[i]) cells.push_back(available[i]);
   }
+  deal_to_cards(cells, cards);
   return cells;
 }
 
 Cell find_cell(const std::string& id, const std::string& device) {
   std::vector<Gpu> gpus = emulated_gpus({"all"});
-  if (device != "auto" || id.find("/cuda_") != std::string::npos) gpus = {require_real_gpu(device)};
+  if (device != "auto" || id.find("/cuda_") != std::string::npos) {
+    gpus = models_of(require_real_gpus(device));
+  }
   const std::vector<Cell> cells = cells_on(gpus);
   const auto found =
       std::ranges::find(cells, id, [](const Cell& cell) { return cell.name().id(); });

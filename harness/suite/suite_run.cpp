@@ -1,23 +1,46 @@
 #include "harness/suite/suite_run.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
+#include "harness/device/cuda_driver.h"
+#include "harness/device/nearest_profile.h"
 #include "harness/io/files.h"
 #include "harness/io/names.h"
 #include "harness/report/output_folder.h"
 #include "harness/suite/cells.h"
 #include "harness/suite/selection.h"
+#include "harness/trace/advice.h"
 
 namespace amp_regress {
 namespace {
 
-// Each worker on a real GPU holds a CUDA context, and a small card has memory for only a few.
-PoolOptions pool_for(const std::vector<Cell>& cells, PoolOptions pool) {
-  const bool all_emulated = std::ranges::all_of(cells, &Gpu::emulated, &Cell::gpu);
-  if (pool.jobs == 0 && !all_emulated) pool.jobs = 2;
-  return pool;
+std::string host_name() {
+  std::array<char, 256> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
+}
+
+bool broke_down(const JobResult& result) { return !result.trace || result.trace->error; }
+
+// Every layer has its own words for it, and LibTorch gives only its allocator's a type.
+bool ran_out_of_gpu_memory(const JobResult& result) {
+  constexpr std::array<std::string_view, 4> signs{"CUDA out of memory", "CUDA error: out of memory",
+                                                  "STATUS_ALLOC_FAILED",
+                                                  "DEVICE_ALLOCATION_FAILED"};
+  std::string errors = result.failure;
+  for (const std::optional<Trace>* trace : {&result.trace, &result.resumed}) {
+    if (*trace) errors += (*trace)->error.value_or("");
+  }
+  return std::ranges::any_of(signs,
+                             [&](auto sign) { return errors.find(sign) != std::string::npos; });
+}
+
+Cell on_nearest_profile(Cell cell) {
+  cell.gpu = emulated_gpu(nearest_profile(cell.gpu));
+  return cell;
 }
 
 void suggest_commands(Verdict& verdict, const Cell& cell, const SuiteOptions& options) {
@@ -48,6 +71,15 @@ Verdict skipped(const Cell& cell, const std::string& reason) {
 
 Verdict unjudged(const Cell& cell, const JobResult& result) {
   Verdict verdict{.name = cell.name(), .emulated = cell.gpu.emulated(), .trace = result.trace};
+  if (!verdict.emulated) {
+    verdict.host = host_name();
+    verdict.gpu_uuid = query_driver().cards.at(cell.gpu.index).uuid;
+  }
+  if (ran_out_of_gpu_memory(result)) {
+    verdict.fail(
+        fmt::format("cuda:{} ran out of memory; stop other programs that use it, or try --jobs 1",
+                    cell.gpu.index));
+  }
   if (!result.failure.empty()) verdict.fail(result.failure);
   if (result.is_bad_input) verdict.bad_input = result.failure;
   if (!verdict.trace) {
@@ -61,7 +93,7 @@ Verdict unjudged(const Cell& cell, const JobResult& result) {
 }
 
 SuiteRun::SuiteRun(const std::vector<Cell>& cells, SuiteOptions options)
-    : options_(std::move(options)), pool_(pool_for(cells, options_.pool)) {
+    : options_(std::move(options)), pool_(options_.pool) {
   for (const Cell& cell : cells) {
     if (!skip_reason(cell).empty()) continue;
     submit(control_of(cell));
@@ -81,8 +113,33 @@ void SuiteRun::submit(const Cell& cell) {
   tickets_[id] = pool_.submit(std::move(job));
 }
 
-const JobResult* SuiteRun::result_of(const Cell& cell) {
-  return pool_.wait_for(tickets_.at(representative_of(cell).name().id()));
+SuiteRun::Ticket SuiteRun::ticket_of(const Cell& cell) const {
+  return tickets_.at(representative_of(cell).name().id());
+}
+
+// A control runs on the card of the first cell that needs it.
+Cell SuiteRun::as_it_ran(Cell cell) const {
+  cell.gpu.index = pool_.job(ticket_of(cell)).cuda_index;
+  return cell;
+}
+
+// On the same card, since a fault of that one card is reproducible, and not flaky.
+const JobResult* SuiteRun::rerun_of(const Cell& cell) {
+  const std::string id = cell.name().id();
+  if (!reruns_.contains(id)) {
+    Job job = pool_.job(ticket_of(cell));
+    job.op_trace_file.clear();
+    reruns_[id] = pool_.submit_afresh(std::move(job));
+  }
+  return pool_.wait_for(reruns_.at(id));
+}
+
+// A real GPU's control that ran out of memory once must not take the whole scenario with it.
+const JobResult* SuiteRun::control_for(const Cell& cell) {
+  const Cell control = control_of(cell);
+  const JobResult* const result = pool_.wait_for(ticket_of(control));
+  if (result == nullptr || cell.gpu.emulated() || !broke_down(*result)) return result;
+  return rerun_of(control);
 }
 
 std::filesystem::path SuiteRun::golden_file(const Cell& cell) const {
@@ -91,8 +148,11 @@ std::filesystem::path SuiteRun::golden_file(const Cell& cell) const {
 
 std::optional<Verdict> SuiteRun::verdict_without_golden(const Cell& cell) {
   if (const std::string reason = skip_reason(cell); !reason.empty()) return skipped(cell, reason);
-  const JobResult* const control = result_of(control_of(cell));
-  const JobResult* const result = result_of(cell);
+  return judge_run(as_it_ran(cell), pool_.wait_for(ticket_of(cell)));
+}
+
+std::optional<Verdict> SuiteRun::judge_run(const Cell& cell, const JobResult* result) {
+  const JobResult* const control = control_for(cell);
   if (control == nullptr || result == nullptr) return std::nullopt;
 
   Verdict verdict = unjudged(cell, *result);
@@ -113,20 +173,36 @@ std::optional<Verdict> SuiteRun::verdict_without_golden(const Cell& cell) {
   return verdict;
 }
 
+void SuiteRun::compare_with_golden(Verdict& verdict, const Cell& cell) const {
+  if (!verdict.trace || options_.seed) return;
+  judge_golden(verdict, *verdict.trace, golden_file(cell),
+               options_.always_tolerant || options_.rounding_variant != 0);
+}
+
+void SuiteRun::add_real_gpu_findings(Verdict& verdict, const Cell& cell) {
+  if (verdict.golden == Match::missing && !verdict.trace->error) {
+    std::string advice = advice_from_golden(*verdict.trace, golden_file(on_nearest_profile(cell)));
+    if (!advice.empty()) verdict.notes.push_back(std::move(advice));
+  }
+  if (verdict.status != Status::fail) return;
+  if (std::optional<Verdict> second = judge_run(cell, rerun_of(cell))) {
+    compare_with_golden(*second, cell);
+    verdict.reproducible = second->status == Status::fail;
+  }
+}
+
 std::optional<Verdict> SuiteRun::verdict(const Cell& cell) {
   std::optional<Verdict> verdict = verdict_without_golden(cell);
-  if (!verdict) return verdict;
-  if (verdict->trace && !options_.seed) {
-    judge_golden(*verdict, *verdict->trace, golden_file(cell),
-                 options_.always_tolerant || options_.rounding_variant != 0);
-  }
+  if (!verdict || verdict->status == Status::skip) return verdict;
+  compare_with_golden(*verdict, cell);
+  if (!verdict->emulated) add_real_gpu_findings(*verdict, as_it_ran(cell));
   if (verdict->trace && options_.op_trace_folder) {
     const auto recorded = op_trace_file(*options_.op_trace_folder, representative_of(cell).name());
     const auto own = op_trace_file(*options_.op_trace_folder, verdict->name);
     if (own != recorded) write_file(own, read_file(recorded));
     verdict->has_op_trace = true;
   }
-  if (verdict->status == Status::fail) suggest_commands(*verdict, cell, options_);
+  if (verdict->status == Status::fail) suggest_commands(*verdict, as_it_ran(cell), options_);
   return verdict;
 }
 

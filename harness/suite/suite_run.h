@@ -29,7 +29,8 @@ class SuiteRun {
   /// stopped the run first.
   std::optional<Verdict> verdict_without_golden(const Cell& cell);
 
-  /// The same, with the golden compared too.
+  /// The same, with the golden compared too. On a real GPU a failed cell is run once more, and
+  /// stays failed.
   std::optional<Verdict> verdict(const Cell& cell);
 
   [[nodiscard]] std::filesystem::path golden_file(const Cell& cell) const;
@@ -37,12 +38,22 @@ class SuiteRun {
   WorkerPool& pool() { return pool_; }
 
  private:
+  using Ticket = WorkerPool::Ticket;
+
   void submit(const Cell& cell);
-  const JobResult* result_of(const Cell& cell);
+  [[nodiscard]] Ticket ticket_of(const Cell& cell) const;
+  [[nodiscard]] Cell as_it_ran(Cell cell) const;
+  const JobResult* rerun_of(const Cell& cell);
+  const JobResult* control_for(const Cell& cell);
+  std::optional<Verdict> judge_run(const Cell& cell, const JobResult* result);
+  void compare_with_golden(Verdict& verdict, const Cell& cell) const;
+  void add_real_gpu_findings(Verdict& verdict, const Cell& cell);
 
   SuiteOptions options_;
   WorkerPool pool_;
-  std::map<std::string, WorkerPool::Ticket> tickets_;
+  std::map<std::string, Ticket> tickets_;  ///< By the cell's name, like the next two.
+  std::map<std::string, Ticket> reruns_;
+  std::map<std::string, Ticket> probes_;
 };
 
 Job job_for(const Cell& cell);

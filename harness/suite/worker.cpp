@@ -1,6 +1,7 @@
 #include "harness/suite/worker.h"
 
 #include <ATen/Parallel.h>
+#include <c10/util/Exception.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <cstdlib>
 #include <iostream>
 #include <map>
+#include <set>
 
 #include "harness/arithmetic/vector_target.h"
 #include "harness/io/descriptor.h"
@@ -40,8 +42,21 @@ JobResult run_with_chosen_kernels(const Job& job, const std::function<void()>& o
   return run_job(job, on_step);
 }
 
+// Deterministic mode warns at every call of an op that has no deterministic kernel.
+class EachWarningOnce : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override {
+    if (seen_.insert(warning.msg()).second) c10::WarningHandler::process(warning);
+  }
+
+ private:
+  std::set<std::string> seen_;
+};
+
 void serve() {
   at::set_num_threads(1);
+  EachWarningOnce warnings;
+  const c10::WarningUtils::WarningHandlerGuard handling(&warnings);
   const Descriptor socket(worker_socket);
   const auto send = [&](const std::string& line) {
     if (!socket.write_all(line + '\n')) std::_Exit(EXIT_FAILURE);
@@ -81,10 +96,14 @@ std::vector<std::string> worker_environment() {
       {"MKL_CBWR", "COMPATIBLE"},
       {"ATEN_CPU_CAPABILITY", has_avx2() ? "avx2" : "default"},
       {"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}};
+  // These would overrule the settings that a cell records.
+  const std::set<std::string> dropped{"NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+                                      "CUBLASLT_WORKSPACE_SIZE"};
   std::vector<std::string> environment;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;
-    if (!variables.contains(text.substr(0, text.find('=')))) environment.push_back(text);
+    const std::string name = text.substr(0, text.find('='));
+    if (!variables.contains(name) && !dropped.contains(name)) environment.push_back(text);
   }
   for (const auto& [name, value] : variables) environment.push_back((name + '=').append(value));
   return environment;

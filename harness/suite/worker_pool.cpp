@@ -9,11 +9,16 @@
 #include <csignal>
 #include <fstream>
 
+#include "harness/device/cuda_driver.h"
+
 namespace amp_regress {
 namespace {
 
 constexpr std::chrono::milliseconds poll_interval{200};
 constexpr std::int64_t memory_per_worker = std::int64_t{1} << 30;
+// Each worker on a card holds a CUDA context. They take turns on it, so many gain nothing.
+constexpr std::size_t card_memory_per_worker = std::size_t{2} << 30;
+constexpr std::size_t most_workers_per_card = 8;
 
 volatile std::sig_atomic_t received_signal = 0;
 
@@ -48,12 +53,34 @@ void stop_pools_on_signals() {
 int stopping_signal() { return received_signal; }
 
 WorkerPool::WorkerPool(const PoolOptions& options)
-    : timeout_(options.timeout), slots_(options.jobs > 0 ? options.jobs : default_worker_count()) {}
+    : timeout_(options.timeout),
+      has_chosen_size_(options.jobs > 0),
+      slots_(has_chosen_size_ ? options.jobs : default_worker_count()) {}
 
-WorkerPool::Ticket WorkerPool::submit(Job job) {
+WorkerPool::Waiting WorkerPool::add(Job job) {
+  Waiting waiting{.ticket = jobs_.size()};
+  if (!job.cell.device.starts_with(emulated_prefix)) waiting.card = job.cuda_index;
+  if (waiting.card && !most_workers_.contains(job.cuda_index)) {
+    const Card card = query_driver().cards.at(job.cuda_index);
+    const std::size_t most = has_chosen_size_
+                                 ? slots_.size()
+                                 : std::clamp<std::size_t>(card.memory / card_memory_per_worker, 1,
+                                                           most_workers_per_card);
+    most_workers_[job.cuda_index] = card.is_exclusive ? 1 : static_cast<int>(most);
+  }
   jobs_.push_back(std::move(job));
   results_.emplace_back();
-  return jobs_.size() - 1;
+  return waiting;
+}
+
+WorkerPool::Ticket WorkerPool::submit(Job job) {
+  return waiting_.emplace_back(add(std::move(job))).ticket;
+}
+
+WorkerPool::Ticket WorkerPool::submit_afresh(Job job) {
+  Waiting& waiting = waiting_.emplace_front(add(std::move(job)));
+  waiting.needs_new_worker = true;
+  return waiting.ticket;
 }
 
 const JobResult* WorkerPool::wait_for(Ticket ticket) {
@@ -72,13 +99,38 @@ const JobResult* WorkerPool::wait_for(Ticket ticket) {
   return result ? &*result : nullptr;
 }
 
+// A worker keeps to its card while that has work, because a new context takes seconds.
+std::deque<WorkerPool::Waiting>::iterator WorkerPool::next_for(const Slot& slot) {
+  if (slot.card) {
+    const auto own = std::ranges::find(waiting_, slot.card, &Waiting::card);
+    if (own != waiting_.end()) return own;
+  }
+  // Of the cards with room, the least busy one's first job.
+  auto best = waiting_.end();
+  std::ptrdiff_t fewest = std::ssize(slots_);
+  for (auto waiting = waiting_.begin(); waiting != waiting_.end() && fewest > 0; ++waiting) {
+    if (!waiting->card) return best == waiting_.end() ? waiting : best;
+    const auto workers = std::ranges::count(slots_, waiting->card, &Slot::card);
+    if (workers < std::min<std::ptrdiff_t>(fewest, most_workers_.at(*waiting->card))) {
+      best = waiting;
+      fewest = workers;
+    }
+  }
+  return best;
+}
+
 void WorkerPool::start_jobs() {
   for (Slot& slot : slots_) {
-    if (slot.ticket || next_ == jobs_.size()) continue;
+    if (slot.ticket) continue;
+    const auto next = next_for(slot);
+    if (next == waiting_.end()) continue;
+    if (next->needs_new_worker || (slot.card && next->card && slot.card != next->card)) slot = {};
     if (!slot.worker) slot.worker = std::make_unique<WorkerProcess>();
-    slot.worker->send(jobs_[next_]);
-    slot.ticket = next_++;
+    slot.worker->send(jobs_[next->ticket]);
+    slot.ticket = next->ticket;
+    if (next->card) slot.card = next->card;
     slot.silence = {};
+    waiting_.erase(next);
   }
 }
 
@@ -112,9 +164,11 @@ void WorkerPool::collect_results() {
 
 void WorkerPool::finish(Slot& slot, JobResult result) {
   // After an error, a CUDA context may refuse all further work.
-  if (!result.trace || result.trace->error) slot.worker.reset();
+  const auto threw = [](const std::optional<Trace>& trace) { return trace && trace->error; };
+  const bool broke_down = !result.failure.empty() || threw(result.trace) || threw(result.resumed);
   if (slot.ticket) results_[*slot.ticket] = std::move(result);
   slot.ticket.reset();
+  if (broke_down) slot = {};
   ++finished_;
 }
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <deque>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -16,7 +17,8 @@ struct PoolOptions {
   double timeout = 300;  ///< Seconds without a finished step, after which a worker has hung.
 };
 
-/// Runs jobs in worker processes, in the order given. A crash or a hang costs one job.
+/// Runs jobs in worker processes, in the order given as far as the real GPUs have room. A crash or
+/// a hang costs one job.
 class WorkerPool {
  public:
   using Ticket = std::size_t;
@@ -25,6 +27,11 @@ class WorkerPool {
 
   Ticket submit(Job job);
 
+  /// Runs it ahead of the waiting jobs, and in a new process.
+  Ticket submit_afresh(Job job);
+
+  [[nodiscard]] const Job& job(Ticket ticket) const { return jobs_.at(ticket); }
+
   /// Keeps every worker busy until this job is done. Null if a signal stopped the run first.
   const JobResult* wait_for(Ticket ticket);
 
@@ -32,18 +39,28 @@ class WorkerPool {
   struct Slot {
     std::unique_ptr<WorkerProcess> worker;
     std::optional<Ticket> ticket;
+    std::optional<int> card;  ///< The real GPU on which the worker holds a CUDA context.
     std::chrono::duration<double> silence{};
   };
+  struct Waiting {
+    Ticket ticket = 0;
+    std::optional<int> card;
+    bool needs_new_worker = false;
+  };
 
+  Waiting add(Job job);
+  std::deque<Waiting>::iterator next_for(const Slot& slot);
   void start_jobs();
   void collect_results();
   void finish(Slot& slot, JobResult result);
 
   std::chrono::duration<double> timeout_;
+  bool has_chosen_size_;
   std::vector<Slot> slots_;
+  std::map<int, int> most_workers_;  ///< By card.
   std::vector<Job> jobs_;
   std::deque<std::optional<JobResult>> results_;
-  Ticket next_ = 0;
+  std::deque<Waiting> waiting_;
   std::size_t finished_ = 0;
   ProgressLine progress_;
 };
