@@ -8,6 +8,7 @@
 #include <bit>
 #include <charconv>
 #include <cstdint>
+#include <iterator>
 #include <optional>
 #include <string>
 
@@ -147,6 +148,37 @@ bool looks_like_utf16(std::string_view text) {
          (text.size() >= 2 && (text[0] == '\0') != (text[1] == '\0'));
 }
 
+std::vector<Capture> parse_sections(std::string_view text, std::string_view file_name,
+                                    bool takes_several) {
+  Place place{.file_name = file_name};
+  if (looks_like_utf16(text)) place.fail("the file looks like UTF-16; save it as UTF-8");
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+
+  const char line_end = text.find('\n') == std::string_view::npos ? '\r' : '\n';
+  std::vector<Capture> sections;
+  for (std::size_t number = 1; !text.empty(); ++number) {
+    place.line = number;
+    const std::string_view line = text.substr(0, text.find(line_end));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    const std::size_t first = line.find_first_not_of(kBlanks);
+    if (first == std::string_view::npos || line[first] == '#') continue;
+    const bool is_header = takes_several && line.find('=') != std::string_view::npos;
+    if (!sections.empty() && !is_header) {
+      parse_row(line, place, sections.back());
+    } else if (!sections.empty() && sections.back().lines.empty()) {
+      place.fail("a header follows a header that has no rows");
+    } else {
+      sections.push_back(parse_header(line, place));
+    }
+  }
+  if (sections.empty()) {
+    place.fail(fmt::format("the file ends without a header like '{}'", kExampleHeader));
+  }
+  if (sections.back().lines.empty()) place.fail("the file ends without any rows");
+  return sections;
+}
+
 }  // namespace
 
 CaptureRow Capture::row(std::size_t index) const {
@@ -160,30 +192,24 @@ CaptureRow Capture::row(std::size_t index) const {
 }
 
 Capture parse_capture(std::string_view text, std::string_view file_name) {
-  Place place{.file_name = file_name};
-  if (looks_like_utf16(text)) place.fail("the file looks like UTF-16; save it as UTF-8");
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  return std::move(parse_sections(text, file_name, /*takes_several=*/false).front());
+}
 
-  const char line_end = text.find('\n') == std::string_view::npos ? '\r' : '\n';
-  Capture capture;
-  for (std::size_t number = 1; !text.empty(); ++number) {
-    place.line = number;
-    const std::string_view line = text.substr(0, text.find(line_end));
-    text.remove_prefix(std::min(line.size() + 1, text.size()));
-    const std::size_t first = line.find_first_not_of(kBlanks);
-    if (first == std::string_view::npos || line[first] == '#') continue;
-    if (capture.profile == nullptr) {
-      capture = parse_header(line, place);
-    } else {
-      parse_row(line, place, capture);
-    }
+std::vector<Capture> parse_captures(std::string_view text, std::string_view file_name) {
+  return parse_sections(text, file_name, /*takes_several=*/true);
+}
+
+std::string capture_text(const Capture& capture) {
+  std::string text = fmt::format("profile={} input={} accumulate={} terms={}\n",
+                                 capture.profile->name, name_of(capture.arithmetic.input),
+                                 name_of(capture.arithmetic.accumulator), capture.terms);
+  const std::size_t width = (2 * capture.terms) + 2;
+  for (std::size_t index = 0; index < capture.values.size(); ++index) {
+    fmt::format_to(std::back_inserter(text), "{:08x}{}",
+                   std::bit_cast<std::uint32_t>(capture.values[index]),
+                   (index + 1) % width == 0 ? '\n' : ' ');
   }
-  if (capture.profile == nullptr) {
-    place.fail(fmt::format("the file ends without a header like '{}'", kExampleHeader));
-  }
-  if (capture.lines.empty()) place.fail("the file ends without any rows");
-  return capture;
+  return text;
 }
 
 }  // namespace amp_regress

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -44,5 +45,11 @@ struct Capture {
 /// UTF-8 byte-order mark, blank lines, tabs and upper-case hex make no difference. Throws
 /// InputError, as "FILE:LINE: cause", for anything else, and for a file without rows.
 Capture parse_capture(std::string_view text, std::string_view file_name);
+
+/// The same for a file of one or more sections: each header starts a new one.
+std::vector<Capture> parse_captures(std::string_view text, std::string_view file_name);
+
+/// One section, as `parse_capture` reads it.
+std::string capture_text(const Capture& capture);
 
 }  // namespace amp_regress
