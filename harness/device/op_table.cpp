@@ -122,6 +122,16 @@ bool has_own_matrix_kernel(const c10::OperatorHandle& op) {
          !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
 }
 
+// An extension's CPU kernel says nothing of how its CUDA kernel rounds, or of what autocast does to
+// it there.
+bool is_extension_with_cuda_kernel(const c10::OperatorHandle& op) {
+  constexpr std::array<std::string_view, 3> pytorchs_own{"aten::", "c10d::", "prims::"};
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CUDA) &&
+         op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
+         std::ranges::none_of(pytorchs_own,
+                              [&](auto space) { return op.schema().name().starts_with(space); });
+}
+
 Handler choose_handler(const c10::OperatorHandle& op) {
   if (op.schema().name().starts_with("aten::")) {
     for (const auto* table : {&matrix_ops, &fused_ops}) {
@@ -130,7 +140,8 @@ Handler choose_handler(const c10::OperatorHandle& op) {
     }
     if (const Handler widened = widened_handler(op)) return widened;
   }
-  return has_own_matrix_kernel(op) ? run_and_name : run_unchanged;
+  return has_own_matrix_kernel(op) || is_extension_with_cuda_kernel(op) ? run_and_name
+                                                                        : run_unchanged;
 }
 
 void on_fused_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -1,7 +1,9 @@
 """Reproduces mixed-precision failures of PyTorch models, on a GPU or with a GPU's arithmetic."""
 
 import importlib
+import inspect
 import os
+import traceback
 from typing import TYPE_CHECKING
 
 from amp_regress import _installation
@@ -12,13 +14,14 @@ if TYPE_CHECKING:
     from amp_regress._emulate import Emulation as Emulation
     from amp_regress._emulate import current_emulation as current_emulation
     from amp_regress._emulate import emulate as emulate
+    from amp_regress._errors import UnemulatedOpWarning as UnemulatedOpWarning
     from amp_regress._errors import UnsupportedError as UnsupportedError
     from amp_regress._recorder import Recorder as Recorder
     from amp_regress._recorder import TrainingStopped as TrainingStopped
     from amp_regress._recording import Recording as Recording
     from amp_regress._recording import RecordingError as RecordingError
 
-# Each name is loaded on first use: pytest imports this package in every project of an environment,
+# Each name is loaded on first use. pytest imports this package in every project of an environment,
 # and those that do not use it must not wait for PyTorch, or fail over it.
 _MODULES = {
     "Emulation": "_emulate",
@@ -27,6 +30,7 @@ _MODULES = {
     "Recording": "_recording",
     "RecordingError": "_recording",
     "TrainingStopped": "_recorder",
+    "UnemulatedOpWarning": "_errors",
     "UnsupportedError": "_errors",
     "current_emulation": "_emulate",
     "emulate": "_emulate",
@@ -44,6 +48,16 @@ def _load() -> None:
     _installation.check_torch_version()
     # The extension uses whichever LibTorch is already in the process.
     importlib.import_module("torch")
+    importlib.import_module(f"{__name__}._switched_off")
+
+
+def _is_imported_for_a_tool() -> bool:
+    """Whether this import is on its way to the plugin or the command, which need no PyTorch."""
+    tools = (f"{__name__}.pytest_plugin", f"{__name__}._command")
+    return any(
+        frame.f_code.co_name == "_find_and_load" and frame.f_locals.get("name") in tools
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 if not TYPE_CHECKING:
@@ -59,3 +73,7 @@ if not TYPE_CHECKING:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_MODULES})
+
+
+if not _is_imported_for_a_tool():
+    _load()

@@ -5,12 +5,15 @@ under emulation follow CUDA's policy.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 
-from amp_regress import _patches
+from amp_regress import _patches, _switched_off
+from amp_regress._errors import UnsupportedError
 
 _DEVICES = ("cuda", "cpu")
 _set_enabled = torch.set_autocast_enabled
@@ -42,4 +45,64 @@ def _set_both(original: Callable[..., None], *args: Any) -> None:
         original(device, value)
 
 
-_patches.replace(torch, "set_autocast_gpu_dtype", lambda to: torch.set_autocast_dtype("cuda", to))
+_patches.replace(
+    torch,
+    set_autocast_cpu_dtype=lambda dtype: torch.set_autocast_dtype("cpu", dtype),
+    set_autocast_cpu_enabled=lambda enabled: torch.set_autocast_enabled("cpu", enabled),
+    set_autocast_gpu_dtype=lambda dtype: torch.set_autocast_dtype("cuda", dtype),
+)
+
+
+@contextlib.contextmanager
+def _switched_on_again() -> Iterator[None]:
+    revived = list(_switched_off.wanted.items())
+    for made, settings in revived:
+        # A scaler keeps its scale from one emulation to the next.
+        if isinstance(made, GradScaler) and not hasattr(made, "_scale"):
+            GradScaler.__init__(made, "cpu", **settings)
+            made._device = "cuda"
+        made._enabled = True
+    try:
+        yield
+    finally:
+        for made, _ in revived:
+            made._enabled = False
+
+
+def _check_age(made: Any, kind: str) -> None:
+    if made in _switched_off.unknown:
+        raise UnsupportedError(
+            f"this {kind} was made before amp_regress was loaded, and without a GPU "
+            "PyTorch switches it off and forgets whether it was meant to be on. Make it inside "
+            "emulate(), or after `from amp_regress import emulate`."
+        )
+
+
+def _checked_entry(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def enter(region: Any) -> Any:
+        if _patches.emulating():
+            _check_age(region, "autocast")
+        elif region.device == "cuda" and (region._enabled or region in _switched_off.wanted):
+            _check_thread_has_gpu()
+        return original(region)
+
+    return enter
+
+
+def _check_thread_has_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise UnsupportedError(
+            "emulate() acts on the thread that enters it, and on another this autocast would "
+            "do nothing. Enter emulate() on this thread too."
+        )
+
+
+@_patches.wrap(GradScaler, "scale")
+def _scale(original: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+    _check_age(scaler, "GradScaler")
+    return original(scaler, outputs)
+
+
+_patches.meanwhile(_switched_on_again)
+_patches.substitute(torch.autocast, "__enter__", _checked_entry)

@@ -3,19 +3,20 @@
 import os
 import signal
 import sys
+from typing import NoReturn
 
 from amp_regress import _installation
 
 
-def main() -> int:
+def main() -> NoReturn:
     try:
         _installation.check_torch_version()
-        program = _installation.built_file("bin/amp_regress")
+        program = str(_installation.built_file("bin/amp_regress"))
         # Under conda this is a link, and the libraries that it needs lie beside its target.
         library = (_installation.torch_folder() / "lib/libtorch_cpu.so").resolve()
     except ImportError as error:
         print(f"amp_regress: {error}", file=sys.stderr)
-        return 2
+        sys.exit(2)
     folders = filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")])
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

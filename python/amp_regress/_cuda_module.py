@@ -1,13 +1,137 @@
-"""Answers torch.cuda's questions as the emulated GPU would."""
+"""Answers for torch.cuda and torch.accelerator as a machine with the one emulated GPU would."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from amp_regress import _patches
+from amp_regress._placement import GPU, names_gpu
 
-_patches.replace(torch.cuda, "is_available", lambda: True)
-_patches.replace(torch.cuda, "device_count", lambda: 1)
-_patches.replace(torch.cuda, "current_device", lambda: 0)
-_patches.replace(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
-_patches.replace(torch.cuda, "is_current_stream_capturing", lambda: False)
-_patches.replace(torch.cuda, "get_device_name", lambda *_: _patches.gpu().name)
-_patches.replace(torch.cuda, "get_device_capability", lambda *_: _patches.gpu().capability)
+
+@dataclasses.dataclass(frozen=True)
+class _Properties:
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+    warp_size: int = 32
+
+
+def _host_memory(pages: str) -> int:
+    return os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _properties(device: Any = None) -> _Properties:
+    _select(device)
+    gpu = _patches.gpu()
+    memory = _host_memory("SC_PHYS_PAGES")
+    return _Properties(gpu.name, *gpu.capability, memory, torch.get_num_threads())
+
+
+def _select(device: Any) -> None:
+    if device is not None and device != -1 and not names_gpu(device):
+        raise ValueError(f"Expected a cuda device, but got: {device}")
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _always(answer: Any) -> Callable[..., Any]:
+    return lambda *_, **__: answer
+
+
+class _Event:
+    """Ops finish before they return, so an event is the time at which it was recorded."""
+
+    synchronize = wait = _nothing
+    query = _always(True)
+    _seconds = float("nan")
+
+    def record(self, stream: object = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end_event: "_Event") -> float:
+        return 1000 * (end_event._seconds - self._seconds)
+
+
+class _Stream(contextlib.nullcontext[None]):
+    synchronize = wait_event = wait_stream = _nothing
+    query = _always(True)
+    device = GPU
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        event = event or _Event()
+        event.record()
+        return event
+
+
+def _generator(original: Callable[..., Any], device: Any = "cpu") -> Any:
+    return original("cpu" if names_gpu(device) else device)
+
+
+_STREAM = _Stream()
+_IN_BOTH_MODULES: dict[str, Callable[..., Any]] = {
+    "current_stream": _always(_STREAM),
+    "device_count": _always(1),
+    "empty_cache": _nothing,
+    "is_available": _always(True),
+    "memory_stats": lambda *_, **__: {},
+    "reset_accumulated_memory_stats": _nothing,
+    "reset_peak_memory_stats": _nothing,
+    "set_stream": _nothing,
+    "synchronize": _nothing,
+}
+
+_patches.replace(
+    torch.accelerator,
+    **_IN_BOTH_MODULES,
+    current_accelerator=_always(torch.device("cuda")),
+    current_device_index=_always(0),
+    set_device_index=_select,
+)
+_patches.replace(
+    torch.cuda,
+    **_IN_BOTH_MODULES,
+    _exchange_device=_always(0),
+    _maybe_exchange_device=_always(0),
+    current_device=_always(0),
+    default_stream=_always(_STREAM),
+    get_device_properties=_properties,
+    init=_nothing,
+    ipc_collect=_nothing,
+    # As on the real cards, the plain question counts bf16 in software too.
+    is_bf16_supported=lambda including_emulation=True: (
+        including_emulation or _patches.gpu().capability >= (8, 0)
+    ),
+    is_current_stream_capturing=_always(False),
+    mem_get_info=lambda device=None: (_host_memory("SC_AVPHYS_PAGES"), _properties().total_memory),
+    memory_summary=_always("An emulated GPU keeps no account of its memory."),
+    set_device=_select,
+    set_per_process_memory_fraction=_nothing,
+    stream=_always(_STREAM),
+    # All tensors draw from the CPU's generator.
+    get_rng_state=lambda device=None: torch.default_generator.get_state(),
+    set_rng_state=lambda new_state, device=None: torch.set_rng_state(new_state),
+    initial_seed=torch.default_generator.initial_seed,
+    manual_seed=lambda seed: _nothing(torch.default_generator.manual_seed(int(seed))),
+    manual_seed_all=lambda seed: torch.cuda.manual_seed(seed),
+    # torch.seed() calls these after it has chosen the seed that it returns.
+    seed=_nothing,
+    seed_all=_nothing,
+)
+_patches.replace(torch.Tensor, record_stream=_nothing)
+_patches.replace(torch.cuda.nvtx, mark=_nothing, range_pop=_nothing, range_push=_nothing)
+_patches.replace(torch.backends.cudnn, is_acceptable=_always(False))
+_patches.wrap_class(torch, "Generator", _generator)
+_patches.wrap_class(torch.cuda, "Event", lambda *_, **__: _Event())
+_patches.wrap_class(torch.cuda, "Stream", lambda *_, **__: _Stream())
+# Only to have it put back: it remembers the first accelerator that it hears of.
+_patches.substitute(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", lambda x: x)

@@ -2,17 +2,19 @@
 
 import contextlib
 import threading
+import warnings
 
-import torch  # noqa: F401  # The extension uses whichever LibTorch is already in the process.
+import torch
 
-from amp_regress import _autocast, _cuda_module, _patches, _placement  # noqa: F401
+from amp_regress import _autocast, _cuda_module, _patches, _placement, _unsupported  # noqa: F401
 from amp_regress._core import Gpu, emulated_gpus
 from amp_regress._core.emulation import OpenEmulation
+from amp_regress._errors import UnemulatedOpWarning
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.entered: list[tuple[Emulation, contextlib.ExitStack]] = []
+        self.entered: list[tuple[Emulation, OpenEmulation, contextlib.ExitStack]] = []
 
 
 _thread = _Thread()
@@ -39,8 +41,10 @@ class Emulation(contextlib.ContextDecorator):
             stack.callback(self._close, core)
             stack.enter_context(_patches.applied(self.gpu))
             stack.enter_context(_autocast.shared_switch())
-            stack.enter_context(_placement.on_gpu())
-            _thread.entered.append((self, stack.pop_all()))
+            stack.enter_context(_placement.on_gpu(outermost=not _thread.entered))
+            # TorchScript's optimiser would fuse ops into kernels of its own.
+            stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+            _thread.entered.append((self, core, stack.pop_all()))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -48,7 +52,15 @@ class Emulation(contextlib.ContextDecorator):
             raise RuntimeError(
                 "emulations must end in reverse order, on the thread that began them"
             )
-        _thread.entered.pop()[1].close()
+        _, core, stack = _thread.entered.pop()
+        stack.close()
+        if not _thread.entered and exception[0] is None and (ops := core.unemulated_ops()):
+            warnings.warn(
+                f"these ops did not run with the arithmetic of {self.gpu.name}: "
+                + ", ".join(sorted(ops)),
+                UnemulatedOpWarning,
+                stacklevel=2,
+            )
 
     def _close(self, core: OpenEmulation) -> None:
         core.close()

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -16,7 +18,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_replacements: list[tuple[Any, str, Callable[[Any], Any]]] = []
+_changes: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 _lock = threading.Lock()
 _users = 0
 _undo = contextlib.ExitStack()
@@ -31,12 +33,32 @@ def gpu() -> Gpu:
     return _thread.gpu
 
 
+def meanwhile(change: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Keeps a context open from the first emulation's start to the last one's end."""
+    _changes.append(change)
+
+
 def substitute(owner: Any, name: str, make: Callable[[Any], Any]) -> None:
     """Puts `make(original)` in place of `owner.name`, for all threads.
 
-    A name that this version of PyTorch lacks is left out.
+    `owner` may be the path of an optional package's class, as "module:Class". What is not loaded,
+    or not in this version of PyTorch, is left out.
     """
-    _replacements.append((owner, name, make))
+
+    def change() -> contextlib.AbstractContextManager[None]:
+        holder = owner
+        if isinstance(owner, str):
+            module, _, kind = owner.partition(":")
+            holder = getattr(sys.modules.get(module), kind, None)
+        if not hasattr(holder, name):
+            return contextlib.nullcontext()
+        original = getattr(holder, name)
+        is_plain_function = isinstance(original, types.FunctionType) and not original.__closure__
+        if is_plain_function and isinstance(holder, types.ModuleType):
+            return _redirected(original, make)
+        return _assigned(holder, name, make(original))
+
+    meanwhile(change)
 
 
 def wrap(owner: Any, *names: str) -> Callable[[Function], Function]:
@@ -44,9 +66,8 @@ def wrap(owner: Any, *names: str) -> Callable[[Function], Function]:
 
     def register(wrapper: Function) -> Function:
         def make(original: Any) -> Any:
-            @functools.wraps(original, updated=())
+            @functools.wraps(original)
             def choose(*args: Any, **kwargs: Any) -> Any:
-                # Also right for a module that imported this name meanwhile, and so keeps it.
                 if _thread.gpu is None:
                     return original(*args, **kwargs)
                 return wrapper(original, *args, **kwargs)
@@ -60,9 +81,36 @@ def wrap(owner: Any, *names: str) -> Callable[[Function], Function]:
     return register
 
 
-def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
-    """Sends an emulating thread's calls to `function`."""
-    wrap(owner, name)(lambda _, *args, **kwargs: function(*args, **kwargs))
+def replace(owner: Any, **functions: Callable[..., Any]) -> None:
+    """Sends an emulating thread's calls of each name to its function."""
+    for name, function in functions.items():
+        wrap(owner, name)(functools.partial(_without_original, function))
+
+
+def wrap_class(owner: Any, name: str, construct: Callable[..., Any]) -> None:
+    """As `wrap`, for a class: it stays one, to `isinstance`, to subclasses and in annotations."""
+
+    @functools.cache
+    def make(original: type) -> type:
+        base: Any = type(original)
+
+        class StandIn(base):  # type: ignore[misc]
+            def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+                if cls is not stand_in:
+                    return super().__call__(*args, **kwargs)
+                if _thread.gpu is None:
+                    return original(*args, **kwargs)
+                return construct(original, *args, **kwargs)
+
+            def __instancecheck__(cls, instance: object) -> bool:
+                return isinstance(instance, original) and (
+                    cls is stand_in or cls in type(instance).__mro__
+                )
+
+        stand_in: type = StandIn(name, (original,), {"__module__": original.__module__})
+        return stand_in
+
+    substitute(owner, name, make)
 
 
 @contextlib.contextmanager
@@ -73,7 +121,8 @@ def applied(emulated: Gpu) -> Iterator[None]:
         with _lock:
             _users += 1
             if _users == 1:
-                _apply()
+                for change in _changes:
+                    _undo.enter_context(change())
         yield
     finally:
         _thread.gpu = outer
@@ -83,13 +132,39 @@ def applied(emulated: Gpu) -> Iterator[None]:
                 _undo.close()
 
 
-def _apply() -> None:
-    for owner, name, make in _replacements:
-        if not hasattr(owner, name):
-            continue
-        original = getattr(owner, name)
-        if name in vars(owner):
-            _undo.callback(setattr, owner, name, vars(owner)[name])
+def _without_original(function: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
+    inherited = name not in vars(owner)
+    original = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if inherited:
+            delattr(owner, name)
         else:
-            _undo.callback(delattr, owner, name)
-        setattr(owner, name, make(original))
+            setattr(owner, name, original)
+
+
+def _forward(*args: Any, _amp_regress_target: Any, **kwargs: Any) -> Any:
+    return _amp_regress_target(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _redirected(function: types.FunctionType, make: Callable[[Any], Any]) -> Iterator[None]:
+    """Changes the function and not its name, which reaches those who imported it too."""
+    code, defaults = function.__code__, function.__kwdefaults__
+    original = types.FunctionType(code, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = defaults
+    # In this order the function can be called at every moment, by any thread.
+    function.__kwdefaults__ = {**(defaults or {}), "_amp_regress_target": make(original)}
+    function.__code__ = _forward.__code__
+    try:
+        yield
+    finally:
+        function.__code__ = code
+        function.__kwdefaults__ = defaults
