@@ -1,0 +1,134 @@
+"""What emulated tensors compute, and that threads change none of it."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import amp_regress
+from amp_regress import emulate
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def small_terms_kept(gpu):
+    """Each 2^-25 survives only in a block that keeps 25 bits below the 1."""
+    a = torch.tensor([[1.0] + [2.0**-12] * 4], dtype=torch.half)
+    b = torch.tensor([[1.0]] + [[2.0**-13]] * 4, dtype=torch.half)
+    with emulate(gpu):
+        return torch.mm(a, b, torch.float32).item() - 1
+
+
+def test_each_gpu_truncates_at_its_own_bit():
+    assert small_terms_kept("a100") == 0
+    assert small_terms_kept("h100") == 2.0**-23
+
+
+def test_tf32_follows_pytorchs_switches(monkeypatch):
+    x = torch.full((2, 2), 1 + 2.0**-12)
+    with emulate("a100"):
+        assert torch.equal(x @ torch.eye(2), x)
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        assert torch.equal(x @ torch.eye(2), torch.ones(2, 2))
+        with emulate("v100"):
+            assert torch.equal(x @ torch.eye(2), x)
+
+
+PRODUCTS = {
+    "wide": (torch.matmul, (30, 200), (200, 700)),
+    "tall": (torch.matmul, (601, 130), (130, 50)),
+    "small and deep": (torch.matmul, (27, 3000), (3000, 67)),
+    "batched": (torch.matmul, (7, 65, 70), (7, 70, 90)),
+    "convolution": (lambda x, w: F.conv2d(x, w, None, 2, 1), (3, 20, 23, 23), (40, 20, 3, 3)),
+    "grouped": (lambda x, w: F.conv2d(x, w, groups=6), (2, 48, 20, 20), (60, 8, 3, 3)),
+    "depthwise": (
+        lambda x, w: F.conv2d(x, w, None, 2, 2, 1, 100),
+        (4, 100, 32, 32),
+        (100, 1, 5, 5),
+    ),
+}
+
+
+@pytest.mark.parametrize("gpu", ["a100", "gtx1660"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_threads_change_no_bit(name, dtype, gpu):
+    product, *shapes = PRODUCTS[name]
+    torch.manual_seed(0)
+    operands = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+    def run(count):
+        with threads(count), emulate(gpu):
+            result = product(*operands)
+            return result, *torch.autograd.grad(result, operands, result.detach() / 64)
+
+    alone = run(1)
+    exact = product(*(operand.double() for operand in operands))
+    assert (alone[0] - exact).norm() < 0.01 * exact.norm()
+    for count in (2, 5):
+        assert all(map(torch.equal, alone, run(count)))
+
+
+def test_the_kernels_run_on_pytorchs_threads():
+    """By where the CPU time is booked, which does not depend on how busy the machine is."""
+    script = """
+import time, torch, amp_regress
+torch.set_num_threads(2)
+a = torch.randn(1024, 1024).half()
+with amp_regress.emulate("a100"):
+    process, thread = time.process_time(), time.thread_time()
+    for _ in range(5):
+        a @ a
+    print((time.thread_time() - thread) / (time.process_time() - process))
+"""
+    sleepers = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}
+    share = subprocess.check_output([sys.executable, "-c", script], env=os.environ | sleepers)
+    assert float(share) < 0.85
+
+
+def test_ops_that_are_not_emulated_are_named():
+    outer = emulate("a100")
+    with pytest.warns(amp_regress.UnemulatedOpWarning, match="A100.*aten::lstm"), outer:  # noqa: PT031
+        torch.ones(2, 2) @ torch.ones(2, 2)
+        assert outer.unemulated_ops == []
+        with emulate("t4") as inner:
+            torch.nn.LSTM(2, 2).cuda()(torch.ones(1, 2))
+            assert inner.unemulated_ops == ["aten::lstm"]
+    assert outer.unemulated_ops == inner.unemulated_ops == ["aten::lstm"]
+
+
+def test_an_extensions_cpu_kernel_is_named_where_it_stands_in_for_a_cuda_one():
+    @torch.library.custom_op(
+        "amp_regress_test::twice", mutates_args=(), device_types=("cpu", "cuda")
+    )
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    with pytest.warns(amp_regress.UnemulatedOpWarning, match="test::twice"), emulate("a100"):
+        twice(torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_emulated_too():
+    def function(a, b):
+        return torch.tanh(a @ b) * 3 + 1
+
+    a, b = torch.randn(2, 16, 16)
+    with emulate("a100"), torch.autocast("cuda"):
+        scripted = torch.jit.script(function)
+        expected = function(a, b)
+        assert expected.dtype == torch.float16
+        for _ in range(4):
+            torch.testing.assert_close(scripted(a, b), expected, rtol=0, atol=0)
