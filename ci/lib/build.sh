@@ -40,6 +40,20 @@ configure_locked() {
   printf '%s\n' "$recipe" >"$stamp"
 }
 
+# add_python_extension: adds the extension for the tests' Python to BUILD_DIR, where that Python has
+# the build's LibTorch. It is no part of the recipe, since the launcher must do without Python.
+add_python_extension() {
+  set_up_python
+  [[ -z $TORCH ]] || return 0
+  with_lock "${BUILD_DIR##*/}" add_python_extension_locked
+}
+
+add_python_extension_locked() {
+  if grep -qsxF "AMP_REGRESS_PYTHON:FILEPATH=$PYTHON" "$BUILD_DIR/CMakeCache.txt"; then return; fi
+  run_logged "$BUILD_DIR/configure.log" "CMake failed" \
+    in_toolchain cmake -S "$ROOT" -B "$BUILD_DIR" "-DAMP_REGRESS_PYTHON=$PYTHON"
+}
+
 # build_targets [TARGET...]: builds in BUILD_DIR, everything by default. Silent when up to date.
 build_targets() {
   with_lock "${BUILD_DIR##*/}" build_locked "$@"

@@ -30,7 +30,11 @@ case $name in
     ln -s "$(readlink -f "$0")" "$3/bin/python"
     ;;
   python) echo "${AMP_REGRESS_BUILD:-}" >"$STUBS/exported_build" ;;
-  cmake) touch "$(value_of -B "$@")/build.ninja" ;;
+  cmake)
+    folder=$(value_of -B "$@")
+    touch "$folder/build.ninja"
+    printf '%s\n' "$@" | sed -nE 's/^-D([A-Z_]+)=/\1:FILEPATH=/p' >"$folder/CMakeCache.txt"
+    ;;
   ninja)
     folder=$(value_of -C "$@")/bin
     mkdir -p "$folder"

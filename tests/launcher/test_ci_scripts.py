@@ -1,6 +1,7 @@
 """ci/test, ci/lint and .ci/run."""
 
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -19,8 +20,32 @@ def checkout(machine):
 def test_ci_test_leaves_out_the_cells_and_tells_pytest_the_build(machine):
     machine.run(script="ci/test")
     assert machine.calls("ctest")[0][2:4] == ["--label-exclude", "scenario"]
-    assert machine.calls("python") == [["-m", "pytest", "tests"]]
+    assert [call[:3] for call in machine.calls("python")] == [["-m", "pytest", "tests"]]
     assert machine.recorded("exported_build") == str(machine.root / "build")
+
+
+def test_only_ci_test_builds_the_extension_and_the_two_share_a_build(machine):
+    for script in ("amp_regress", "ci/test", "amp_regress", "ci/test"):
+        machine.run(script=script)
+    fresh, added = machine.calls("cmake")
+    assert "PYTHON" not in "".join(fresh)
+    assert added[-1] == f"-DAMP_REGRESS_PYTHON={machine.root}/.deps/conda-test/bin/python"
+    assert "--fresh" not in added
+
+
+def test_another_libtorch_is_tested_without_the_extension(machine):
+    machine.run("--torch", machine.make_libtorch("other"), script="ci/test")
+    assert len(machine.calls("cmake")) == 1
+    assert machine.calls("python")[0][-2:] == ["--ignore", "tests/python"]
+
+
+def test_checkouts_that_share_their_dependencies_install_them_once(machine):
+    machine.run()
+    first, machine.root = machine.root, machine.folder / "second"
+    shutil.copytree(first, machine.root, ignore=shutil.ignore_patterns(".deps", "build"))
+    (machine.root / ".deps").symlink_to(first / ".deps")
+    machine.run()
+    assert len(machine.calls("micromamba")) == 1
 
 
 @pytest.mark.parametrize("failing", ["ctest", "python"])
@@ -64,7 +89,8 @@ def test_a_finding_fails_the_run_after_every_linter_had_its_turn(checkout):
 def test_ci_builds_with_warnings_as_errors_and_fails_with_a_cell(checkout):
     checkout.make_fail("amp_regress")
     checkout.run(script=".ci/run", status=1)
-    assert [call[-1] for call in checkout.calls("cmake")] == ["-DAMP_REGRESS_WERROR=ON"]
+    fresh = [call for call in checkout.calls("cmake") if "--fresh" in call]
+    assert [call[-1] for call in fresh] == ["-DAMP_REGRESS_WERROR=ON"]
     assert checkout.calls("amp_regress") == [["--all"]]
 
 
