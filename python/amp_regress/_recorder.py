@@ -128,7 +128,7 @@ class Recorder:
         """The number of the step under way, or of the next. Skipped steps count."""
         self._model = model
         self._optimizer = optimizer
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._scaler = scaler
         self._stop = stop
         self._max_recordings = max_recordings
         self._rewind = rewind
@@ -174,7 +174,8 @@ class Recorder:
         self._tap = None
         if self._open is not None:
             # Under a scaler, gradients that it has not judged yet may overflow routinely.
-            self._end_step(withheld=self._scaler is not None, reached_update=False)
+            is_scaled = self._scaler is not None and self._scaler.is_enabled()
+            self._end_step(withheld=is_scaled, reached_update=False)
         self._earlier_state, self._earlier_steps = None, []
 
     def __enter__(self: _Self) -> _Self:

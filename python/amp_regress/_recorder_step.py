@@ -163,5 +163,5 @@ def state_of(
             "groups": groups,
             "state": {name: encode(value, f"optimizer.{name}") for name, value in held.items()},
         },
-        "scaler": None if scaler is None else encode(scaler.state_dict(), "scaler"),
+        "scaler": encode((scaler and scaler.state_dict()) or None, "scaler"),
     }

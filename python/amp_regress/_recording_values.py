@@ -31,6 +31,21 @@ class Unrecorded:
     type_name: str
 
 
+class MappingBatch(dict[Any, Any]):
+    """Stands in for a mapping of another class, and acts like Transformers' BatchEncoding."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the recorded batch has no {name!r}")
+        return self[name]
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> MappingBatch:
+        for key, value in self.items():
+            if isinstance(value, torch.Tensor):
+                self[key] = value.to(device, non_blocking=non_blocking)
+        return self
+
+
 def json_number(value: float) -> float | str:
     """JSON has no NaN or infinity; `float` reads these names back."""
     return value if math.isfinite(value) else str(value)
@@ -67,7 +82,8 @@ class Encoder:
         if isinstance(value, float):
             return value if math.isfinite(value) else {"float": str(value)}
         if isinstance(value, Mapping):
-            return {"dict": [[child("key", key), child(key, item)] for key, item in value.items()]}
+            kind = "dict" if type(value) is dict else "mapping"
+            return {kind: [[child("key", key), child(key, item)] for key, item in value.items()]}
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             pairs = zip(value._fields, value, strict=True)
             return {"namedtuple": [[key, child(key, item)] for key, item in pairs]}
@@ -138,6 +154,8 @@ class Decoder:
                 return float(text)
             case {"dict": list(pairs)}:
                 return {self.decode(key): self.decode(item) for key, item in pairs}
+            case {"mapping": list(pairs)}:
+                return MappingBatch(self.decode({"dict": pairs}))
             case {"list": list(items)}:
                 return [self.decode(item) for item in items]
             case {"tuple": list(items)}:
@@ -147,7 +165,8 @@ class Decoder:
                 kind = make("Batch", [key for key, _ in pairs], rename=True)
                 return kind(*(self.decode(item) for _, item in pairs))
             case {"namespace": list(pairs)}:
-                return types.SimpleNamespace(**{key: self.decode(item) for key, item in pairs})
+                kind = dataclasses.make_dataclass("Batch", [key for key, _ in pairs])
+                return kind(*(self.decode(item) for _, item in pairs))
             case {"unrecorded": str(type_name)}:
                 return Unrecorded(type_name)
         raise ValueError(f"{node!r:.60} is not a stored value")

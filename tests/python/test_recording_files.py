@@ -107,6 +107,12 @@ def test_named_tuples_and_dataclasses_keep_their_fields(tmp_path):
     assert (result.pair.y, tuple(result.pair)) == (2, (1, 2))
 
 
+def test_a_mapping_of_another_class_acts_like_a_tokenisers_batch(tmp_path):
+    result = replayed(tmp_path, collections.UserDict(input_ids=torch.arange(3), text=["a"]))
+    assert result.to("cpu").input_ids.tolist() == [0, 1, 2]
+    assert {**result}.keys() == {"input_ids", "text"}
+
+
 def test_an_object_that_needs_pickle_is_left_out_with_a_warning(tmp_path):
     with pytest.warns(RuntimeWarning, match="will lack the batch's PosixPath"):
         result = replayed(tmp_path, {"file": tmp_path, "x": 1})
