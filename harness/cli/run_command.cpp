@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "harness/cli/commands.h"
+#include "harness/cli/one_cell.h"
 #include "harness/io/digest.h"
 #include "harness/io/files.h"
 #include "harness/io/input_error.h"
@@ -49,25 +50,6 @@ void print_run(const Verdict& verdict, const Trace& trace, Outcome outcome) {
                            trace.steps.size(), skipped_steps(trace), to_hex(digest_of(trace)));
 }
 
-Job job_from(const Options& options, const Cell& cell) {
-  Job job = job_for(cell);
-  job.seed = options.seed;
-  job.steps = options.steps;
-  job.rounding_variant = options.rounding_variant;
-  job.resume_file = options.resume;
-  job.save_file = options.save;
-  if (options.trace_ops && options.out) job.op_trace_file = op_trace_file(*options.out, job.cell);
-  if (options.loss_scale && cell.scaler == Scaler::off) {
-    throw InputError("--loss-scale needs a cell whose scaler is static, and this one's is off");
-  }
-  if (options.loss_scale && is_dynamic(cell.scaler)) {
-    warn(fmt::format("the dynamic scaler overrides --loss-scale {}", *options.loss_scale));
-  } else {
-    job.loss_scale = options.loss_scale;
-  }
-  return job;
-}
-
 // The control, as long as the run and from its seed. Null if there is none to measure against.
 const Trace* run_control(WorkerPool& pool, const Cell& cell, const Trace& trace) {
   Job job = job_for(representative_of(control_of(cell)));
@@ -82,14 +64,7 @@ const Trace* run_control(WorkerPool& pool, const Cell& cell, const Trace& trace)
 }  // namespace
 
 int run_one_cell(const Options& options) {
-  const Cell cell = find_cell(options.cell, options.selection.device);
-  if (const std::string reason = skip_reason(cell); !reason.empty()) {
-    throw InputError(fmt::format("{} is not run: {}", options.cell, reason));
-  }
-  if (!options.selection.emulate.empty()) {
-    // The name already gives the GPU; this throws unless --emulate includes it.
-    select_cells({.globs = {options.cell}, .emulate = options.selection.emulate});
-  }
+  const Cell cell = named_cell(options);
   const Job job = job_from(options, cell);
   if (options.out) prepare_folder(*options.out);
   if (!options.save.empty()) prepare_file(options.save);

@@ -21,6 +21,7 @@ thread_local int depth = 0;
 void on_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, hook_key);
   const OpCall call{op, keys & below, *stack};
+  if (depth == 0 && innermost_observer != nullptr) innermost_observer->notify_before(call);
   {
     ++depth;
     const auto leave = c10::make_scope_exit([] { --depth; });
@@ -30,7 +31,7 @@ void on_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
       call.run();
     }
   }
-  if (depth == 0 && innermost_observer != nullptr) innermost_observer->notify(call);
+  if (depth == 0 && innermost_observer != nullptr) innermost_observer->notify_after(call);
 }
 
 c10::DispatchKey registered_hook_key() {
@@ -50,8 +51,9 @@ PlainOps::PlainOps()
     : excluded_(c10::DispatchKeySet(hook_key) | c10::autocast_dispatch_keyset |
                 c10::autograd_dispatch_keyset_with_ADInplaceOrView) {}
 
-OpObserver::OpObserver(std::function<void(const OpCall&)> after_op)
+OpObserver::OpObserver(Callback after_op, Callback before_op)
     : after_op_(std::move(after_op)),
+      before_op_(std::move(before_op)),
       outer_(std::exchange(innermost_observer, this)),
       backward_was_threaded_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
   // A GPU's backward pass would run on a thread of its own, out of this observer's sight.
@@ -63,7 +65,14 @@ OpObserver::~OpObserver() {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(backward_was_threaded_);
 }
 
-void OpObserver::notify(const OpCall& call) const {
+void OpObserver::notify_before(const OpCall& call) const {
+  const PlainOps plain;
+  for (const OpObserver* observer = this; observer != nullptr; observer = observer->outer_) {
+    if (observer->before_op_) observer->before_op_(call);
+  }
+}
+
+void OpObserver::notify_after(const OpCall& call) const {
   const PlainOps plain;
   for (const OpObserver* observer = this; observer != nullptr; observer = observer->outer_) {
     observer->after_op_(call);

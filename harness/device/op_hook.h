@@ -31,15 +31,20 @@ class PlainOps {
 /// Calls back after each op of this thread, but not for the ops inside one. Works on any device.
 class OpObserver {
  public:
-  explicit OpObserver(std::function<void(const OpCall&)> after_op);
+  using Callback = std::function<void(const OpCall&)>;
+
+  /// An op that throws gets no `after_op`.
+  explicit OpObserver(Callback after_op, Callback before_op = {});
   ~OpObserver();
   OpObserver(const OpObserver&) = delete;
   OpObserver& operator=(const OpObserver&) = delete;
 
-  void notify(const OpCall& call) const;
+  void notify_before(const OpCall& call) const;
+  void notify_after(const OpCall& call) const;
 
  private:
-  std::function<void(const OpCall&)> after_op_;
+  Callback after_op_;
+  Callback before_op_;
   const OpObserver* outer_;
   OpHook hook_;
   bool backward_was_threaded_;

@@ -41,15 +41,15 @@ std::string_view name_of(Cause cause);
 
 /// A change that made the run healthy when it was tried.
 struct Fix {
-  /// "dynamic_scaler", "single_scaler", "fixed_scale", "remedy", "fp32_modules", "bf16", "fp32" or
-  /// "other_gpu".
+  /// "dynamic_scaler", "single_scaler", "fixed_scale", "remedy", "fp32_modules", "bf16", "fp16",
+  /// "other_gpu" or "fp32".
   std::string kind;
   std::string change;   ///< In words.
   std::string pytorch;  ///< The lines that apply it.
   int verified_steps = 0;
-  std::vector<std::string> modules;           ///< To keep in fp32.
-  std::optional<double> multiply_add_share;   ///< Theirs, of the model's.
-  std::vector<double> loss_scales;            ///< The fixed scales that were tried and worked.
+  std::vector<std::string> modules;          ///< To keep in fp32.
+  std::optional<double> multiply_add_share;  ///< Theirs, of the model's.
+  std::vector<double> loss_scales;           ///< The fixed scales that were tried and worked.
 };
 
 struct Explanation {
@@ -60,7 +60,8 @@ struct Explanation {
   int steps = 0;
   std::optional<Fault> first_fault;
   Cause cause = Cause::none;
-  std::string reason;      ///< The cause in a sentence or two, with its evidence.
+  std::string reason;  ///< The cause in a sentence or two, with its evidence.
+  bool searched_for_fixes = false;
   std::vector<Fix> fixes;  ///< Cheapest first.
   std::vector<std::string> tried_in_vain;
   Headroom headroom;

@@ -58,6 +58,7 @@ enum class FaultKind : std::uint8_t {
   flushed_to_zero,  ///< Gradients too small for their format.
   update_lost,      ///< An update too small to change a weight.
   rounding,         ///< Rounding that a later op magnifies.
+  out_of_order,     ///< A change to gradients that were still scaled.
 };
 
 std::string_view name_of(FaultKind kind);

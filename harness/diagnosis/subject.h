@@ -66,7 +66,9 @@ struct Subject {
   /// The number of the first step, where a run starts from a checkpoint or a recording.
   int first_step = 0;
   std::vector<Remedy> remedies;
-  double divergence_bound = default_divergence_bound;
+  /// A whole run's outcome. The control is null if it is not healthy itself.
+  std::function<Outcome(const Trace&, const Trace* control)> judge =
+      [](const Trace& trace, const Trace* control) { return outcome_of(trace, control); };
   /// May return null for settings that this loop cannot take, and those are then not tried.
   std::function<std::unique_ptr<Run>(const Settings&)> start;
 };

@@ -33,8 +33,9 @@ class Watch {
   /// Ends the step before. Steps are numbered from 0 until this is called.
   void begin_step(int step);
 
-  /// What the loss is multiplied by from now on. A dynamic scaler's overflows at a scale above 1 are
-  /// not faults. Without this call, that is only known once the scaler has checked the gradients.
+  /// What the loss is multiplied by from now on. A dynamic scaler's overflows at a scale above 1
+  /// are not faults. Without this call, that is only known once the scaler has checked the
+  /// gradients.
   void set_loss_scale(double scale, bool is_dynamic);
 
   /// The first op that made a non-finite value that matters. Not a deliberate -inf mask, a value

@@ -32,6 +32,8 @@ std::string encode(const Job& job) {
                        {"loss_scale", json_or_null(job.loss_scale)},
                        {"rounding_variant", job.rounding_variant},
                        {"round_trip", job.round_trip},
+                       {"explain", job.explain},
+                       {"probe", job.probe},
                        {"resume_file", json_of_path(job.resume_file)},
                        {"save_file", json_of_path(job.save_file)},
                        {"op_trace_file", json_of_path(job.op_trace_file)}});
@@ -45,6 +47,8 @@ Job decode_job(std::string_view line) {
           .cuda_index = static_cast<int>(message["cuda_index"].count()),
           .rounding_variant = static_cast<int>(message["rounding_variant"].count()),
           .round_trip = message["round_trip"].boolean(),
+          .explain = message["explain"].boolean(),
+          .probe = message["probe"].boolean(),
           .resume_file = read_path(message["resume_file"]),
           .save_file = read_path(message["save_file"]),
           .op_trace_file = read_path(message["op_trace_file"])};
@@ -60,7 +64,10 @@ std::string encode(const JobResult& result) {
                        {"resumed_at", result.resumed_at},
                        {"warnings", result.warnings},
                        {"failure", result.failure},
-                       {"is_bad_input", result.is_bad_input}});
+                       {"is_bad_input", result.is_bad_input},
+                       {"notes", result.notes},
+                       {"explanation", result.explanation},
+                       {"explanation_json", result.explanation_json}});
 }
 
 JobResult decode_result(std::string_view line) {
@@ -68,7 +75,10 @@ JobResult decode_result(std::string_view line) {
   JobResult result{.resumed_at = static_cast<int>(message["resumed_at"].count()),
                    .warnings = message["warnings"].texts(),
                    .failure = message["failure"].text(),
-                   .is_bad_input = message["is_bad_input"].boolean()};
+                   .is_bad_input = message["is_bad_input"].boolean(),
+                   .notes = message["notes"].texts(),
+                   .explanation = message["explanation"].text(),
+                   .explanation_json = message["explanation_json"].text()};
   if (const auto trace = message.find("trace")) result.trace = read_trace(*trace);
   if (const auto resumed = message.find("resumed")) result.resumed = read_trace(*resumed);
   return result;

@@ -23,6 +23,8 @@ struct Job {
   std::optional<double> loss_scale;
   int rounding_variant = 0;  ///< See Emulation.
   bool round_trip = false;   ///< Also run the second half again, from a checkpoint.
+  bool explain = false;      ///< Explains the run, and gives no trace.
+  bool probe = false;        ///< Runs the scenario's probe, and trains nothing.
   std::string resume_file;
   std::string save_file;
   std::string op_trace_file;
@@ -35,6 +37,9 @@ struct JobResult {
   std::vector<std::string> warnings;
   std::string failure;  ///< Why it did, or why the checkpoint was not saved.
   bool is_bad_input = false;
+  std::vector<std::string> notes;  ///< The probe's.
+  std::string explanation;         ///< As text, and as explain.json.
+  std::string explanation_json;
 };
 
 /// Each is one line of JSON, without its line end.

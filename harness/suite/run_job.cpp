@@ -2,10 +2,15 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
+#include <unistd.h>
 
+#include <charconv>
+#include <iostream>
+
+#include "harness/diagnosis/explain.h"
 #include "harness/io/files.h"
 #include "harness/io/input_error.h"
+#include "harness/suite/cell_subject.h"
 #include "harness/suite/cell_training.h"
 #include "harness/suite/selection.h"
 
@@ -43,6 +48,33 @@ std::uint64_t seed_for_resuming(const Job& job, const Checkpoint& checkpoint, in
   return seed;
 }
 
+// The job's checkpoint, if it has one. It points into `stored`, and gives the plan its seed.
+std::optional<Checkpoint> read_start(const Job& job, int steps, std::string& stored,
+                                     TrainingPlan& plan) {
+  if (job.resume_file.empty()) return std::nullopt;
+  stored = read_file(job.resume_file, checkpoint_size_limit);
+  Checkpoint start = parse_checkpoint(stored, job.resume_file);
+  plan.seed = seed_for_resuming(job, start, steps);
+  return start;
+}
+
+JobResult explain_cell(const Job& job, TrainingPlan plan) {
+  const int steps = job.steps.value_or(plan.cell.scenario->steps);
+  std::string stored;
+  const std::optional<Checkpoint> start = read_start(job, steps, stored, plan);
+  if (start && std::ssize(start->trace.steps) == steps) {
+    throw InputError(fmt::format(
+        "{}: already at step {}, so there is no step left to explain; give more --steps",
+        job.resume_file, steps));
+  }
+  const auto show = [](const std::string& activity) {
+    // On a terminal, this replaces the parent's progress line.
+    std::cerr << (isatty(STDERR_FILENO) != 0 ? "\r\x1b[K" : "") << "explain: " << activity << '\n';
+  };
+  const Explanation explanation = explain(subject_of(plan, steps, start), {.on_progress = show});
+  return {.explanation = describe(explanation), .explanation_json = explanation_json(explanation)};
+}
+
 struct Midpoint {
   int step = 0;
   std::optional<std::string> checkpoint;
@@ -51,12 +83,7 @@ struct Midpoint {
 void train(const Job& job, TrainingPlan plan, JobResult& result, Midpoint& midpoint) {
   const int steps = job.steps.value_or(plan.cell.scenario->steps);
   std::string stored;
-  std::optional<Checkpoint> start;
-  if (!job.resume_file.empty()) {
-    stored = read_file(job.resume_file, checkpoint_size_limit);
-    start = parse_checkpoint(stored, job.resume_file);
-    plan.seed = seed_for_resuming(job, *start, steps);
-  }
+  const std::optional<Checkpoint> start = read_start(job, steps, stored, plan);
 
   CellTraining training(std::move(plan));
   if (start) {
@@ -117,6 +144,8 @@ JobResult run_job(const Job& job, const std::function<void()>& on_step) {
                             .loss_scale = job.loss_scale,
                             .rounding_variant = job.rounding_variant,
                             .on_step = on_step};
+    if (job.probe) return {.notes = plan.cell.scenario->probe(plan.cell)};
+    if (job.explain) return explain_cell(job, plan);
     JobResult result;
     Midpoint midpoint;
     train(job, plan, result, midpoint);

@@ -1,0 +1,278 @@
+#include "harness/diagnosis/cause.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cmath>
+
+namespace amp_regress {
+namespace {
+
+using Finding = std::optional<Diagnosis>;
+
+// No GradScaler grows by this much in one step, unless it was made anew.
+constexpr double largest_scale_growth = 8;
+
+std::string_view tensor_name(const std::string& state_name) {
+  return std::string_view(state_name).substr(state_name.find('.') + 1);
+}
+
+Finding nonfinite_beforehand(const Evidence& evidence, Trials& /*trials*/) {
+  const auto& fault = evidence.nonfinite;
+  const bool came_in = fault && fault->kind == FaultKind::came_in && !fault->inputs.empty() &&
+                       fault->inputs[0].range.nonfinite() > 0;
+  if (const auto& state = evidence.nonfinite_state) {
+    const std::string& name = state->inputs[0].name;
+    return Diagnosis{Cause::nonfinite_state,
+                     fmt::format("{} was not finite before the first step, so the fault lies "
+                                 "earlier. Start from an earlier checkpoint.",
+                                 name),
+                     came_in && fault->inputs[0].name == name ? fault : state};
+  }
+  if (!came_in) return std::nullopt;
+  const std::string& name = fault->inputs[0].name;
+  if (name.find('.') != std::string::npos) {
+    return Diagnosis{Cause::nonfinite_state,
+                     fmt::format("{} was not finite before any op here computed it.", name), fault};
+  }
+  return Diagnosis{Cause::nonfinite_input,
+                   "An input was not finite when it reached the model. Look at the data, and at "
+                   "what prepares it.",
+                   fault};
+}
+
+Finding misused_scaler(const Evidence& evidence, Trials& trials) {
+  const auto& error = evidence.trace.error;
+  if (!error || !is_dynamic(trials.subject().settings.scaler)) return std::nullopt;
+  if (error->find("unscale") == std::string::npos) return std::nullopt;
+  if (!evidence.fp16_parameter.empty()) {
+    return Diagnosis{Cause::fp16_parameters,
+                     fmt::format("Trainable parameters such as {} are in fp16, and the scaler "
+                                 "refuses to unscale their gradients.",
+                                 tensor_name(evidence.fp16_parameter))};
+  }
+  if (error->find("already") == std::string::npos) return std::nullopt;
+  return Diagnosis{Cause::unscaled_twice,
+                   "The gradients are unscaled a second time within one step. Unscale once, after "
+                   "the last micro-batch."};
+}
+
+// In fp32, dividing the scale out has to give the gradients of an unscaled loss.
+Finding scaled_twice(const Evidence& evidence, Trials& trials) {
+  Settings scaled = trials.subject().settings;
+  if (scaled.scaler == Scaler::off) return std::nullopt;
+  scaled.precision = Precision::fp32;
+  const auto first_norm = [&](const Settings& settings) {
+    const Trials::Trial* const trial = trials.run(settings, 1);
+    const bool has_step = trial != nullptr && !trial->trace.steps.empty();
+    return has_step ? trial->trace.steps[0].grad_norm : std::nan("");
+  };
+  const double ratio = first_norm(scaled) / first_norm({.gpu = scaled.gpu});
+  if (!std::isfinite(ratio) || ratio < 1.5) return std::nullopt;
+  return Diagnosis{Cause::scaled_twice,
+                   fmt::format("The loss is scaled twice. With the scaler's own scale divided "
+                               "out, the gradients are still {:.0f} times too large, in fp32 too.",
+                               ratio),
+                   evidence.nonfinite ? evidence.nonfinite : evidence.skipped_overflow};
+}
+
+Finding fails_in_fp32(const Evidence& evidence, Trials& trials) {
+  const auto* const control = trials.run(trials.control_settings(), trials.subject().steps);
+  if (control == nullptr || trials.control() != nullptr) return std::nullopt;
+  return Diagnosis{Cause::fails_in_fp32_too,
+                   fmt::format("fp32 without a scaler fails too ({}), so mixed precision is not "
+                               "the cause.",
+                               name_of(outcome_of(control->trace, nullptr))),
+                   evidence.nonfinite};
+}
+
+Diagnosis overflow_diagnosis(const Fault& fault) {
+  const std::string& dtype = fault.result.dtype;
+  const std::string hidden = fault.swallowed_by ? " A later op hides it." : "";
+  if (fault.kind == FaultKind::running_sum) {
+    return {Cause::running_sum_overflow,
+            fmt::format("A running sum overflowed {}, although the result, {:.5g}, fits.{}", dtype,
+                        fault.reference.value_or(0), hidden),
+            fault};
+  }
+  return {Cause::result_too_large,
+          fmt::format("The result is too large for {}, which ends at {:.5g}.{}", dtype, fault.limit,
+                      hidden),
+          fault};
+}
+
+Finding overflowing_gradients(const Evidence& evidence, Trials& trials) {
+  const Subject& subject = trials.subject();
+  const bool only_skips = !evidence.nonfinite && evidence.outcome == Outcome::stalled &&
+                          4 * skipped_steps(evidence.trace) > std::ssize(evidence.trace.steps);
+  const auto& fault = only_skips ? evidence.skipped_overflow : evidence.nonfinite;
+  if (!fault || (fault->kind != FaultKind::overflow && fault->kind != FaultKind::running_sum)) {
+    return std::nullopt;
+  }
+  if (fault->site.phase != Phase::backward) return std::nullopt;
+  if (fault->swallowed_by && is_dynamic(subject.settings.scaler)) {
+    return Diagnosis{Cause::overflow_hidden,
+                     fmt::format("The gradients overflowed, and {} made them finite before the "
+                                 "scaler could see it. So the step was taken, and the scale never "
+                                 "backed off.",
+                                 fault->swallowed_by->op),
+                     fault};
+  }
+  Settings unscaled = subject.settings;
+  unscaled.scaler = Scaler::fixed;
+  unscaled.loss_scale = 1;
+  if (fault->loss_scale > 1 &&
+      trials.survives(unscaled, fault->site.step - subject.first_step + 1)) {
+    return Diagnosis{Cause::scale_too_high,
+                     fmt::format("The {}loss scale of {:g} is too high: the gradients overflow {} "
+                                 "with it, and fit without.",
+                                 subject.settings.scaler == Scaler::fixed ? "fixed " : "",
+                                 fault->loss_scale, fault->result.dtype),
+                     fault};
+  }
+  if (fault->kind == FaultKind::running_sum) return overflow_diagnosis(*fault);
+  return Diagnosis{Cause::gradients_too_large,
+                   fmt::format("The gradients are too large for {} at any useful loss scale: they "
+                               "overflow even at a scale of 1.",
+                               fault->result.dtype),
+                   fault};
+}
+
+Finding poisoned_buffers(const Evidence& evidence, Trials& /*trials*/) {
+  const auto& steps = evidence.trace.steps;
+  const bool trains_on = !steps.empty() && std::isfinite(steps.back().loss);
+  if (evidence.poisoned_buffer.empty() || !evidence.nonfinite || !trains_on) return std::nullopt;
+  return Diagnosis{Cause::poisoned_buffers,
+                   fmt::format("An overflow reached the buffer {}. Skipping the step protects the "
+                               "parameters, but not the buffers, and evaluation uses them.",
+                               tensor_name(evidence.poisoned_buffer)),
+                   evidence.nonfinite};
+}
+
+Finding nonfinite_result(const Evidence& evidence, Trials& /*trials*/) {
+  if (!evidence.nonfinite) return std::nullopt;
+  const Fault& fault = *evidence.nonfinite;
+  if (fault.kind == FaultKind::mask_overflow) {
+    return Diagnosis{Cause::mask_overflow,
+                     fmt::format("A finite mask is too large for {} and became -inf. A row that is "
+                                 "masked throughout then has nothing finite left.",
+                                 fault.result.dtype),
+                     fault};
+  }
+  if (fault.kind == FaultKind::undefined) {
+    return Diagnosis{Cause::rounded_to_singularity,
+                     fmt::format("A value rounded to zero, or to one, ahead of {}, which has no "
+                                 "finite result there. In fp32 the value stays clear of it.",
+                                 fault.site.op),
+                     fault};
+  }
+  if (fault.kind == FaultKind::came_in) return std::nullopt;
+  return overflow_diagnosis(fault);
+}
+
+Finding changed_while_scaled(const Evidence& evidence, Trials& trials) {
+  Settings in_fp32 = trials.subject().settings;
+  in_fp32.precision = Precision::fp32;
+  if (!evidence.early_change || trials.cures(in_fp32)) return std::nullopt;
+  return Diagnosis{Cause::changed_while_scaled,
+                   fmt::format("The gradients are clipped or otherwise changed while they are "
+                               "still {:g} times too large, and only then unscaled. fp32 with the "
+                               "same scaler fails too.",
+                               evidence.early_change->loss_scale),
+                   evidence.early_change};
+}
+
+Finding scaler_state_lost(const Evidence& evidence, Trials& trials) {
+  const auto& steps = evidence.trace.steps;
+  for (std::size_t i = 1; i < steps.size() && is_dynamic(trials.subject().settings.scaler); ++i) {
+    if (steps[i].loss_scale < largest_scale_growth * steps[i - 1].loss_scale) continue;
+    return Diagnosis{Cause::scaler_state_lost,
+                     fmt::format("The loss scale jumps from {:g} to {:g} at step {}. The scaler "
+                                 "has lost its state, as after a resume without it, and skips "
+                                 "steps while it backs off again.",
+                                 steps[i - 1].loss_scale, steps[i].loss_scale,
+                                 trials.subject().first_step + static_cast<int>(i))};
+  }
+  return std::nullopt;
+}
+
+Finding schedule_ahead(const Evidence& evidence, Trials& /*trials*/) {
+  if (evidence.schedule_lead == 0) return std::nullopt;
+  return Diagnosis{Cause::advanced_on_skipped_step,
+                   fmt::format("The schedule moves on when the scaler skips a step, so it ends {} "
+                               "steps ahead of the optimiser.",
+                               evidence.schedule_lead)};
+}
+
+Finding scale_too_low(const Evidence& evidence, Trials& trials) {
+  const auto& flush = evidence.flush;
+  if (!flush) return std::nullopt;
+  const Scaler scaler = trials.subject().settings.scaler;
+  return Diagnosis{
+      Cause::scale_too_low,
+      fmt::format("{}: the gradients are too small for fp16, and become zero.",
+                  scaler == Scaler::off
+                      ? "The loss is not scaled"
+                      : fmt::format("The loss scale of {:g} is too low", flush->loss_scale)),
+      flush};
+}
+
+Finding lost_updates(const Evidence& evidence, Trials& /*trials*/) {
+  if (!evidence.lost_update) return std::nullopt;
+  return Diagnosis{Cause::updates_rounded_away,
+                   fmt::format("The updates are under half the distance between neighbouring {} "
+                               "weights, so they are rounded away.",
+                               evidence.lost_update->result.dtype),
+                   evidence.lost_update};
+}
+
+Finding lost_precision(const Evidence& evidence, Trials& trials) {
+  const Precision precision = trials.subject().settings.precision;
+  if (const auto& fault = evidence.rounding) {
+    return Diagnosis{Cause::lost_precision,
+                     fmt::format("{} keeps too few digits here. From the same weights, {} ends up "
+                                 "{:.0f}% away from its value in fp32.",
+                                 name_of(precision), fault->showed_at->op, 100 * fault->share),
+                     fault};
+  }
+  Settings in_fp32 = trials.subject().settings;
+  in_fp32.precision = Precision::fp32;
+  if (evidence.outcome != Outcome::diverged || !trials.cures(in_fp32)) return std::nullopt;
+  return Diagnosis{Cause::lost_precision,
+                   fmt::format("The same loop is healthy in fp32, so {} keeps too few digits. No "
+                               "one op of the forward pass stands out.",
+                               name_of(precision))};
+}
+
+}  // namespace
+
+Diagnosis diagnose(const Evidence& evidence, Trials& trials) {
+  if (evidence.outcome == Outcome::healthy) {
+    const auto& fault = evidence.nonfinite;
+    const bool overflowed =
+        fault && fault->site.phase == Phase::forward &&
+        (fault->kind == FaultKind::overflow || fault->kind == FaultKind::running_sum);
+    if (!overflowed) return {};
+    return poisoned_buffers(evidence, trials).value_or(overflow_diagnosis(*fault));
+  }
+  // An earlier rule explains what a later one would mistake for its own symptom.
+  constexpr std::array first_rules{nonfinite_beforehand, misused_scaler,   scaled_twice,
+                                   fails_in_fp32,        poisoned_buffers, overflowing_gradients,
+                                   nonfinite_result};
+  constexpr std::array finite_rules{changed_while_scaled, scaler_state_lost, schedule_ahead,
+                                    scale_too_low,        lost_updates,      lost_precision};
+  for (const auto rule : first_rules) {
+    if (Finding finding = rule(evidence, trials)) return *finding;
+  }
+  if (evidence.outcome == Outcome::diverged || evidence.outcome == Outcome::stalled) {
+    for (const auto rule : finite_rules) {
+      if (Finding finding = rule(evidence, trials)) return *finding;
+    }
+  }
+  const auto& error = evidence.trace.error;
+  return {Cause::unknown,
+          error ? "The training code threw: " + *error : "The evidence fits no known cause.",
+          evidence.nonfinite};
+}
+
+}  // namespace amp_regress

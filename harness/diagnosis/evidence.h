@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/diagnosis/site_tracker.h"
+#include "harness/diagnosis/trials.h"
+
+namespace amp_regress {
+
+/// What the subject's own run showed while it was watched.
+struct Evidence {
+  Trace trace;
+  Outcome outcome = Outcome::healthy;
+  Headroom headroom;
+  std::vector<ModuleWork> modules;
+
+  std::optional<Fault> nonfinite_state;  ///< Before the first step.
+  std::optional<Fault> nonfinite;
+  std::optional<Fault> skipped_overflow;
+  std::optional<Fault> flush;
+  std::optional<Fault> lost_update;
+  std::optional<Fault> early_change;  ///< To gradients that were still scaled.
+  std::optional<Fault> rounding;      ///< Only looked for in a run that is finite but wrong.
+
+  int schedule_lead = 0;        ///< The skipped steps on which the schedule moved on.
+  std::string poisoned_buffer;  ///< Non-finite at the end, while every parameter is finite.
+  std::string fp16_parameter;   ///< A trainable one, at the end.
+};
+
+Evidence gather_evidence(Trials& trials);
+
+}  // namespace amp_regress

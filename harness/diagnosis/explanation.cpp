@@ -1,0 +1,101 @@
+#include "harness/diagnosis/explanation.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <array>
+
+#include "harness/io/names.h"
+
+namespace amp_regress {
+namespace {
+
+constexpr std::size_t line_width = 100;
+
+// Lines break at spaces. Those after the first are indented a little more.
+std::string wrapped(std::string_view text, std::size_t indent, std::size_t hanging = 0) {
+  std::string lines(indent, ' ');
+  std::size_t line_start = 0;
+  std::string_view separator;
+  for (const std::string& word : split(text, ' ')) {
+    if (!separator.empty() && lines.size() - line_start + 1 + word.size() > line_width) {
+      line_start = lines.size() + 1;
+      lines += '\n' + std::string(indent + hanging, ' ');
+    } else {
+      lines += separator;
+    }
+    lines += word;
+    separator = " ";
+  }
+  return lines + '\n';
+}
+
+std::string fixes_text(const Explanation& explanation) {
+  std::string text;
+  int number = 0;
+  for (const Fix& fix : explanation.fixes) {
+    text += wrapped(fmt::format("{}. {}", ++number, fix.change), 2, 3);
+    for (const std::string& line : split(fix.pytorch, '\n')) {
+      if (!line.empty()) text += "       " + line + '\n';
+    }
+  }
+  if (!explanation.tried_in_vain.empty()) {
+    text += wrapped(fmt::format("No cure: {}.", fmt::join(explanation.tried_in_vain, "; ")), 2, 2);
+  }
+  if (explanation.fixes.empty()) return "\nFixes: none was found\n" + text;
+  const int steps = explanation.fixes[0].verified_steps;
+  return fmt::format("\nFixes, cheapest first; each was rerun, and healthy for {} step{}\n{}",
+                     steps, steps == 1 ? "" : "s", text);
+}
+
+}  // namespace
+
+std::string_view name_of(Cause cause) {
+  constexpr std::array names{"none",
+                             "nonfinite_input",
+                             "nonfinite_state",
+                             "fails_in_fp32_too",
+                             "result_too_large",
+                             "running_sum_overflow",
+                             "rounded_to_singularity",
+                             "mask_overflow",
+                             "gradients_too_large",
+                             "scale_too_high",
+                             "scale_too_low",
+                             "scaled_twice",
+                             "overflow_hidden",
+                             "lost_precision",
+                             "updates_rounded_away",
+                             "changed_while_scaled",
+                             "unscaled_twice",
+                             "fp16_parameters",
+                             "advanced_on_skipped_step",
+                             "poisoned_buffers",
+                             "scaler_state_lost",
+                             "unknown"};
+  static_assert(names.size() == static_cast<std::size_t>(Cause::unknown) + 1);
+  return names.at(static_cast<std::size_t>(cause));
+}
+
+std::string describe(const Explanation& explanation) {
+  std::string text = fmt::format("{} ({}{})\n{} after {} step{}\n", explanation.id,
+                                 explanation.emulated ? "emulated " : "", explanation.gpu,
+                                 name_of(explanation.outcome), explanation.steps,
+                                 explanation.steps == 1 ? "" : "s");
+  if (!explanation.unemulated_ops.empty()) {
+    text += fmt::format("NOT EMULATED, so not computed as on the GPU: {}\n",
+                        fmt::join(explanation.unemulated_ops, ", "));
+  }
+  if (explanation.first_fault) text += "\nWhere: " + describe(*explanation.first_fault);
+  if (explanation.cause != Cause::none) {
+    text +=
+        fmt::format("\nWhy: {}\n{}{}", name_of(explanation.cause), wrapped(explanation.reason, 2),
+                    explanation.searched_for_fixes ? fixes_text(explanation) : "");
+  }
+  if (explanation.outcome == Outcome::healthy) {
+    text += "\nHeadroom, in bits below overflow\n" + describe(explanation.headroom);
+  }
+  return text;
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,103 @@
+// explain.json
+#include "harness/diagnosis/explanation.h"
+#include "harness/io/json_writer.h"
+
+namespace amp_regress {
+namespace {
+
+constexpr int format_version = 1;
+
+Json json_of(const Site& site) {
+  return {{"step", site.step},
+          {"phase", name_of(site.phase)},
+          {"module", site.module},
+          {"op", site.op.empty() ? Json() : Json(site.op)},
+          {"node", site.node.empty() ? Json() : Json(site.node)}};
+}
+
+Json json_of(const TensorFacts& tensor) {
+  return {{"name", tensor.name},
+          {"dtype", tensor.dtype},
+          {"shape", tensor.shape},
+          {"lowest", tensor.range.lowest},
+          {"highest", tensor.range.highest},
+          {"nans", tensor.range.nans},
+          {"infinities", tensor.range.nonfinite() - tensor.range.nans}};
+}
+
+Json json_of(const Margin& margin) {
+  Json object = json_of(margin.site);
+  object.update({{"dtype", margin.dtype},
+                 {"largest", json_number(margin.largest)},
+                 {"bits", json_number(margin.bits)}});
+  return object;
+}
+
+Json json_of(const Period& period) {
+  const auto bits = [](double value) { return value == ample_bits ? Json() : json_number(value); };
+  return {{"first_step", period.first_step},
+          {"steps", period.steps},
+          {"forward_bits", bits(period.forward_bits)},
+          {"backward_bits", bits(period.backward_bits)}};
+}
+
+Json json_of(const Fix& fix) {
+  return {{"change", fix.change},
+          {"outcome", name_of(Outcome::healthy)},
+          {"kind", fix.kind},
+          {"verified_steps", fix.verified_steps},
+          {"pytorch", fix.pytorch},
+          {"modules", fix.modules},
+          {"multiply_add_share", json_or_null(fix.multiply_add_share)},
+          {"loss_scales", fix.loss_scales}};
+}
+
+template <typename T>
+Json array_of(const std::vector<T>& values) {
+  Json array = Json::array();
+  for (const T& value : values) array.push_back(json_of(value));
+  return array;
+}
+
+Json json_of(const Fault& fault) {
+  Json object = json_of(fault.site);
+  object.update({{"kind", name_of(fault.kind)},
+                 {"inputs", array_of(fault.inputs)},
+                 {"result", fault.site.op.empty() ? Json() : json_of(fault.result)},
+                 {"limit", fault.site.op.empty() ? Json() : Json(fault.limit)},
+                 {"reference", fault.reference ? json_number(*fault.reference) : Json()},
+                 {"loss_scale", json_number(fault.loss_scale)},
+                 {"share", fault.share == 0 ? Json() : json_number(fault.share)},
+                 {"swallowed_by", fault.swallowed_by ? json_of(*fault.swallowed_by) : Json()},
+                 {"showed_at", fault.showed_at ? json_of(*fault.showed_at) : Json()}});
+  return object;
+}
+
+}  // namespace
+
+std::string explanation_json(const Explanation& explanation) {
+  const Headroom& headroom = explanation.headroom;
+  const bool has_cause = explanation.cause != Cause::none;
+  Json document = json_document("explanation", format_version);
+  document.update(
+      {{"id", explanation.id},
+       {"gpu", explanation.gpu},
+       {"emulated", explanation.emulated},
+       {"outcome", name_of(explanation.outcome)},
+       {"steps", explanation.steps},
+       {"first_fault", explanation.first_fault ? json_of(*explanation.first_fault) : Json()},
+       {"cause", has_cause ? Json(name_of(explanation.cause)) : Json()},
+       {"reason", has_cause ? Json(explanation.reason) : Json()},
+       {"fixes", array_of(explanation.fixes)},
+       {"tried_in_vain", explanation.tried_in_vain},
+       {"headroom",
+        {{"closest", array_of(headroom.closest)},
+         {"underflow_share", json_or_null(headroom.underflow_share)},
+         {"periods", array_of(headroom.periods)}}},
+       {"unemulated_ops", explanation.unemulated_ops},
+       {"seconds_to_locate", explanation.seconds_to_locate},
+       {"seconds", explanation.seconds}});
+  return diffable_text(document);
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,211 @@
+#include "harness/diagnosis/fix_search.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "harness/diagnosis/module_search.h"
+#include "harness/io/json_writer.h"
+
+namespace amp_regress {
+namespace {
+
+// Fixed scales are tried at the powers of four from 1 to 2^24.
+constexpr int highest_rung = 12;
+
+constexpr const char* scaler_lines = R"(scaler = torch.amp.GradScaler("cuda")
+scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update())";
+
+constexpr const char* fp32_lines = R"(from torch.utils._pytree import tree_map
+up = lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x
+for m in map(model.get_submodule, [{}]):
+    m.forward = torch.autocast("cuda", enabled=False)(m.forward)
+    m.register_forward_pre_hook(lambda _, *inputs: tree_map(up, inputs), with_kwargs=True))";
+
+constexpr const char* no_tf32_lines = R"(def allow_tf32(allowed):
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+for m in map(model.get_submodule, [{}]):
+    m.register_forward_pre_hook(lambda *_: allow_tf32(False))
+    m.register_forward_hook(lambda *_: allow_tf32(True)))";
+
+bool is_among(Cause cause, std::initializer_list<Cause> causes) {
+  return std::ranges::count(causes, cause) != 0;
+}
+
+class FixSearch {
+ public:
+  FixSearch(Trials& trials, Explanation& explanation)
+      : trials_(trials), own_(trials.subject().settings), explanation_(explanation) {}
+
+  void try_dynamic_scaler() {
+    const bool was_twice = explanation_.cause == Cause::scaled_twice;
+    if (own_.scaler == Scaler::dynamic || (own_.precision != Precision::fp16 && !was_twice)) return;
+    attempt(with(own_.precision, Scaler::dynamic),
+            {.kind = was_twice ? "single_scaler" : "dynamic_scaler",
+             .change = was_twice ? "Scale the loss once, with one dynamic scaler"
+                                 : "Use a dynamic loss scaler",
+             .pytorch = scaler_lines});
+  }
+
+  // Overflow means too high, and any other failure too low, so each end can be bisected for.
+  void try_fixed_scales() {
+    if (own_.precision != Precision::fp16) return;
+    std::set<double> cured;
+    const auto outcome_at = [&](int rung) {
+      Settings settings = with(own_.precision, Scaler::fixed);
+      settings.loss_scale = std::ldexp(1, 2 * rung);
+      const std::optional<Outcome> outcome = trials_.outcome(settings);
+      if (outcome == Outcome::healthy) cured.insert(*settings.loss_scale);
+      return outcome.value_or(Outcome::error);
+    };
+    const auto first_rung = [](int low, int high, auto holds) {
+      while (low < high) {
+        const int middle = (low + high) / 2;
+        holds(middle) ? high = middle : low = middle + 1;
+      }
+      return low;
+    };
+    const int too_high = first_rung(0, highest_rung + 1,
+                                    [&](int rung) { return outcome_at(rung) < Outcome::stalled; });
+    if (too_high > 0 && outcome_at(too_high - 1) == Outcome::healthy) {
+      first_rung(0, too_high - 1, [&](int rung) { return outcome_at(rung) == Outcome::healthy; });
+    }
+    if (cured.empty()) return in_vain("fixed loss scales");
+
+    const std::vector<double> scales(cured.begin(), cured.end());
+    add({.kind = "fixed_scale",
+         .change = scales.size() == 1 ? fmt::format("Use a fixed loss scale of {}", scales[0])
+                                      : fmt::format("Use a fixed loss scale from {} to {}",
+                                                    scales.front(), scales.back()),
+         .pytorch = fmt::format("(loss * {0}).backward()\n"
+                                "for p in model.parameters(): p.grad /= {0}",
+                                scales[(scales.size() - 1) / 2]),
+         .loss_scales = scales});
+  }
+
+  void try_remedies() {
+    for (const Remedy& remedy : trials_.subject().remedies) {
+      Settings settings = own_;
+      settings.remedy = remedy.name;
+      attempt(settings, {.kind = "remedy", .change = remedy.change, .pytorch = remedy.pytorch});
+    }
+  }
+
+  void try_fp32_modules(const Evidence& evidence, const std::optional<Fault>& fault) {
+    if (own_.precision == Precision::fp32) return;
+    const std::vector<std::string> modules = modules_that_cure(evidence, fault, trials_);
+    if (modules.empty()) return in_vain("modules in fp32");
+    std::vector<std::string> literals;
+    literals.reserve(modules.size());
+    for (const std::string& module : modules) literals.push_back(compact_text(module));
+    const auto share = multiply_add_share(modules, evidence.modules);
+    const std::string names = modules.size() <= 3
+                                  ? fmt::to_string(fmt::join(modules, ", "))
+                                  : fmt::format("{} modules, from {} to {},", modules.size(),
+                                                modules.front(), modules.back());
+    add({.kind = "fp32_modules",
+         .change =
+             fmt::format("Keep {} in fp32{}", names,
+                         share ? fmt::format(" ({:.3g}% of the multiply-adds)", 100 * *share) : ""),
+         .pytorch = fmt::format(
+             fmt::runtime(own_.precision == Precision::tf32 ? no_tf32_lines : fp32_lines),
+             fmt::join(literals, ", ")),
+         .modules = modules,
+         .multiply_add_share = share});
+  }
+
+  void try_other_format() {
+    if (own_.precision == Precision::fp16) {
+      attempt(with(Precision::bf16, Scaler::off),
+              {.kind = "bf16",
+               .change = "Use bf16, without a loss scaler",
+               .pytorch = R"(with torch.autocast("cuda", dtype=torch.bfloat16): ...)"});
+    } else if (own_.precision == Precision::bf16) {
+      attempt(with(Precision::fp16, Scaler::dynamic),
+              {.kind = "fp16",
+               .change = "Use fp16, which keeps three more bits, with a dynamic loss scaler",
+               .pytorch = std::string(R"(with torch.autocast("cuda", dtype=torch.float16): ...)") +
+                          '\n' + scaler_lines});
+    }
+  }
+
+  // GPUs differ in how they sum. Among those with Tensor Cores, only in the last bits.
+  void try_other_gpu() {
+    if (own_.gpu.has_tensor_cores || own_.precision == Precision::fp32) return;
+    Settings settings = own_;
+    settings.gpu = emulated_gpu(profiles().front());
+    attempt(settings,
+            {.kind = "other_gpu",
+             .change = fmt::format("Use a GPU with Tensor Cores (tried on an emulated {})",
+                                   settings.gpu.profile->name)});
+  }
+
+  void try_fp32() {
+    if (own_.precision == Precision::fp32) return;
+    const bool is_tf32 = own_.precision == Precision::tf32;
+    attempt(with(Precision::fp32, Scaler::off),
+            {.kind = "fp32",
+             .change = is_tf32 ? "Turn TF32 off" : "Train in fp32",
+             .pytorch = is_tf32 ? "torch.backends.cuda.matmul.allow_tf32 = False\n"
+                                  "torch.backends.cudnn.allow_tf32 = False"
+                                : R"(with torch.autocast("cuda", enabled=False): ...)"});
+  }
+
+ private:
+  [[nodiscard]] Settings with(Precision precision, Scaler scaler) const {
+    return {.gpu = own_.gpu, .precision = precision, .scaler = scaler};
+  }
+
+  void add(Fix fix) {
+    fix.verified_steps = trials_.subject().steps;
+    explanation_.fixes.push_back(std::move(fix));
+  }
+
+  void in_vain(std::string what) { explanation_.tried_in_vain.push_back(std::move(what)); }
+
+  void attempt(const Settings& settings, Fix fix) {
+    const std::optional<Outcome> outcome = trials_.outcome(settings);
+    if (outcome == Outcome::healthy) return add(std::move(fix));
+    if (outcome) in_vain(fmt::format("{} ({})", trials_.describe(settings), name_of(*outcome)));
+  }
+
+  Trials& trials_;
+  const Settings& own_;
+  Explanation& explanation_;
+};
+
+}  // namespace
+
+void search_for_fixes(const Evidence& evidence, const Diagnosis& diagnosis, Trials& trials,
+                      Explanation& explanation) {
+  using enum Cause;
+  const Cause cause = diagnosis.cause;
+  FixSearch search(trials, explanation);
+  if (evidence.outcome == Outcome::healthy) trials.watch_for_faults();
+  if (is_among(cause, {nonfinite_input, nonfinite_state, fails_in_fp32_too})) {
+    return search.try_remedies();
+  }
+
+  // Mending a mistake in the loop costs nothing, and precision has no part in it.
+  const bool is_loop_mistake =
+      is_among(cause, {scaled_twice, changed_while_scaled, unscaled_twice, fp16_parameters,
+                       advanced_on_skipped_step, scaler_state_lost});
+  const bool remedies_come_first =
+      is_loop_mistake || is_among(cause, {overflow_hidden, poisoned_buffers});
+  if (remedies_come_first) search.try_remedies();
+  search.try_dynamic_scaler();
+  if (is_among(cause, {scale_too_high, scale_too_low, overflow_hidden})) search.try_fixed_scales();
+  if (!is_loop_mistake) search.try_fp32_modules(evidence, diagnosis.fault);
+  if (!remedies_come_first) search.try_remedies();
+  search.try_other_format();
+  if (!is_loop_mistake) search.try_other_gpu();
+  if (explanation.fixes.empty() || trials.subject().settings.precision == Precision::tf32) {
+    search.try_fp32();
+  }
+}
+
+}  // namespace amp_regress
