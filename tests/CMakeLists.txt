@@ -14,6 +14,12 @@ reuse_torch_header(torch_tests)
 gtest_discover_tests(torch_tests
   DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
 
+add_executable(explain_cell_tests diagnosis/failing_cells.cpp)
+target_link_libraries(explain_cell_tests PRIVATE amp_regress_scenarios GTest::gtest)
+reuse_torch_header(explain_cell_tests)
+gtest_discover_tests(explain_cell_tests
+  DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
+
 # The programs that the Python tests drive.
 file(GLOB fixture_scenarios CONFIGURE_DEPENDS fixtures/*scenarios.cpp)
 add_executable(fixture_suite fixtures/main.cpp ${fixture_scenarios})

@@ -101,6 +101,23 @@ Diagnosis overflow_diagnosis(const Fault& fault) {
           fault};
 }
 
+// A sum that is spread over several ops, as in an all-reduce, overflows in one whose own result is
+// too large. Only the finished gradients show that it need not have.
+Finding overflowing_partial_sum(const Fault& fault, Trials& trials) {
+  const std::string& op = fault.site.op;
+  const Trace* const control = trials.control();
+  if (control == nullptr || (op != "aten::add" && op != "aten::add_" && op != "aten::sum")) {
+    return std::nullopt;
+  }
+  const double largest = control->steps.at(fault.site.step - trials.subject().first_step).grad_max;
+  if (!(largest < fault.limit)) return std::nullopt;
+  return Diagnosis{Cause::running_sum_overflow,
+                   fmt::format("A running sum of gradients overflowed {}, although the finished "
+                               "gradients fit: in fp32 they reach {:.5g}.",
+                               fault.result.dtype, largest),
+                   fault};
+}
+
 Finding overflowing_gradients(const Evidence& evidence, Trials& trials) {
   const Subject& subject = trials.subject();
   const bool only_skips = !evidence.nonfinite && evidence.outcome == Outcome::stalled &&
@@ -131,6 +148,7 @@ Finding overflowing_gradients(const Evidence& evidence, Trials& trials) {
                      fault};
   }
   if (fault->kind == FaultKind::running_sum) return overflow_diagnosis(*fault);
+  if (Finding finding = overflowing_partial_sum(*fault, trials)) return finding;
   return Diagnosis{Cause::gradients_too_large,
                    fmt::format("The gradients are too large for {} at any useful loss scale: they "
                                "overflow even at a scale of 1.",
@@ -149,7 +167,7 @@ Finding poisoned_buffers(const Evidence& evidence, Trials& /*trials*/) {
                    evidence.nonfinite};
 }
 
-Finding nonfinite_result(const Evidence& evidence, Trials& /*trials*/) {
+Finding nonfinite_result(const Evidence& evidence, Trials& trials) {
   if (!evidence.nonfinite) return std::nullopt;
   const Fault& fault = *evidence.nonfinite;
   if (fault.kind == FaultKind::mask_overflow) {
@@ -167,6 +185,9 @@ Finding nonfinite_result(const Evidence& evidence, Trials& /*trials*/) {
                      fault};
   }
   if (fault.kind == FaultKind::came_in) return std::nullopt;
+  if (fault.site.phase == Phase::update) {
+    if (Finding finding = overflowing_partial_sum(fault, trials)) return finding;
+  }
   return overflow_diagnosis(fault);
 }
 

@@ -3,9 +3,10 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
+#include <set>
 
+#include "harness/device/emulation.h"
 #include "harness/diagnosis/observations.h"
 #include "harness/diagnosis/tensor_facts.h"
 #include "harness/io/input_error.h"
@@ -85,10 +86,6 @@ void inspect_final_state(const State& state, Evidence& evidence) {
   if (!parameters_are_finite) evidence.poisoned_buffer.clear();
 }
 
-bool has_ended(const Trace& trace) {
-  return trace.error || (has_broken_down(trace) && !std::isfinite(trace.steps.back().loss));
-}
-
 Evidence watch_whole_run(const Subject& subject, std::map<int, Snapshot>& snapshots) {
   const std::unique_ptr<Run> run = subject.start(subject.settings);
   if (!run) throw InputError(subject.id + " cannot be run with its own settings");
@@ -114,6 +111,11 @@ Evidence watch_whole_run(const Subject& subject, std::map<int, Snapshot>& snapsh
   watch.stop();
 
   evidence.trace = run->trace();
+  if (const Emulation* const emulation = Emulation::current()) {
+    std::set<std::string> ops = emulation->unemulated_ops();
+    ops.insert(evidence.trace.unemulated_ops.begin(), evidence.trace.unemulated_ops.end());
+    evidence.trace.unemulated_ops.assign(ops.begin(), ops.end());
+  }
   evidence.headroom = watch.headroom();
   evidence.modules = seen.sites.modules();
   evidence.nonfinite = watch.first_fault();

@@ -91,7 +91,7 @@ FaultFinder::OriginPointer FaultFinder::origin_of(const ObservedOp& op, const Op
     return inherited;
   }
   Fault fault = fault_made_by(op, output, sites_);
-  const bool is_mask = fault.kind == FaultKind::mask_overflow && sites_.phase() == Phase::forward;
+  const bool is_mask = fault.kind == FaultKind::mask_overflow && sites_.phase() != Phase::backward;
   if (fault.kind == FaultKind::mask_overflow && !is_mask) fault.kind = FaultKind::overflow;
   return new_origin(std::move(fault), is_mask);
 }

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <set>
 #include <utility>
@@ -161,6 +162,7 @@ class FixSearch {
   }
 
   void add(Fix fix) {
+    if (!fix.change.empty()) fix.change[0] = static_cast<char>(std::toupper(fix.change[0]));
     fix.verified_steps = trials_.subject().steps;
     explanation_.fixes.push_back(std::move(fix));
   }

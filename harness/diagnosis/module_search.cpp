@@ -12,9 +12,10 @@ namespace {
 
 using Paths = std::vector<std::string>;
 
-// Each module that might be dropped costs a run.
-constexpr int pruning_steps_limit = 1200;
-constexpr std::size_t pruning_modules_limit = 24;
+// Each module that might be dropped costs a run. Work is counted in forward multiply-adds, and not
+// in seconds, so that the answer does not depend on the machine's load.
+constexpr double pruning_work_limit = 3e9;
+constexpr double work_of_any_step = 1e6;
 
 bool is_within(const std::string& path, const std::string& outer) {
   return path.starts_with(outer) && (path.size() == outer.size() || path[outer.size()] == '.');
@@ -121,17 +122,20 @@ int bisect(int low, int high, auto passes) {
                                        [&](int n) { return n != high && !passes(n); });
 }
 
-Paths pruned(Paths modules, Screen& screen) {
-  if (modules.size() > pruning_modules_limit ||
-      std::ssize(modules) * screen.steps() > pruning_steps_limit) {
-    return modules;
-  }
+Paths pruned(Paths modules, double work_per_run, auto passes) {
+  if (static_cast<double>(modules.size()) * work_per_run > pruning_work_limit) return modules;
   for (const std::string& module : Paths(modules)) {
     Paths others = modules;
     std::erase(others, module);
-    if (screen.passes(others)) modules = others;
+    if (passes(others)) modules = others;
   }
   return modules;
+}
+
+double work_per_step(const Evidence& evidence) {
+  double total = 0;
+  for (const ModuleWork& module : evidence.modules) total += module.multiply_adds;
+  return work_of_any_step + total / std::max(1.0, static_cast<double>(evidence.trace.steps.size()));
 }
 
 }  // namespace
@@ -148,7 +152,10 @@ std::vector<std::string> modules_that_cure(const Evidence& evidence,
   int end = bisect(1, size, [&](int n) { return screen.passes(tree.stretch(0, n)); });
   int begin =
       end - bisect(1, end, [&](int n) { return screen.passes(tree.stretch(end - n, end)); });
-  if (Paths fewest = pruned(tree.stretch(begin, end), screen); screen.cures(fewest)) return fewest;
+  const double work = work_per_step(evidence);
+  Paths fewest = pruned(tree.stretch(begin, end), work * screen.steps(),
+                        [&](const Paths& paths) { return screen.passes(paths); });
+  if (screen.cures(fewest)) return fewest;
 
   // Later steps need more than the first one that failed.
   for (int growth = std::max(1, size / 32); !screen.cures(tree.stretch(begin, end)); growth *= 2) {
@@ -156,7 +163,8 @@ std::vector<std::string> modules_that_cure(const Evidence& evidence,
     begin = std::max(0, begin - growth);
     end = std::min(size, end + growth);
   }
-  return tree.stretch(begin, end);
+  return pruned(tree.stretch(begin, end), work * trials.subject().steps,
+                [&](const Paths& paths) { return screen.cures(paths); });
 }
 
 std::optional<double> multiply_add_share(const std::vector<std::string>& chosen,

@@ -11,6 +11,7 @@ constexpr std::size_t changes_limit = 16;
 
 void ScalerTracker::set_loss_scale(double scale, bool is_dynamic) {
   scale_ = scale;
+  was_told_scale_ = true;
   is_dynamic_ = is_dynamic;
 }
 
@@ -28,7 +29,7 @@ void ScalerTracker::note(const ObservedOp& op, const SiteTracker& sites) {
 void ScalerTracker::note_check(const ObservedOp& op) {
   // For a fused optimiser, which unscales by itself, the scaler checks with an inverse of 1.
   const Operand* const inverse = op.input("inv_scale");
-  if (inverse != nullptr && inverse->range().highest > 0 && inverse->range().highest != 1) {
+  if (!was_told_scale_ && inverse != nullptr && inverse->range().highest > 0) {
     scale_ = 1 / inverse->range().highest;
   }
   is_dynamic_ = has_checked_ = true;

@@ -33,6 +33,7 @@ class ScalerTracker {
   void note_check(const ObservedOp& op);
 
   double scale_ = 1;
+  bool was_told_scale_ = false;
   bool is_dynamic_ = false;
   bool has_checked_ = false;
   bool found_overflow_ = false;

@@ -45,6 +45,8 @@ double relative_error(const std::vector<double>& values, const std::vector<doubl
   return squares == 0 ? 0 : std::sqrt(differences / squares);
 }
 
+bool has_axes(const Operand& operand) { return operand.tensor.dim() > 0; }
+
 double unit_roundoff_of(const ObservedOp& op, at::ScalarType type) {
   Format format = storage_of(type);
   if (type == at::kFloat && op.multiply_adds() > 0) {
@@ -78,7 +80,7 @@ void StepSample::note(const ObservedOp& op, const SiteTracker& sites) {
                         op.inputs()[0].tensor.scalar_type() != output.tensor.scalar_type();
     result.own_error = rounds ? relative_error(result.values, sample_of(op.inputs()[0].tensor)) : 0;
     if (!rounds && !op.inputs().empty()) result.unit_roundoff = 0;
-  } else if (!op.inputs().empty() && output.tensor.dim() > 0) {  // A scalar may be a scaled loss.
+  } else if (std::ranges::any_of(op.inputs(), has_axes)) {  // Scalars alone may be a scaled loss.
     result.key = fmt::format("{} {} {}", result.fault.site.module, op.base_name(),
                              result.fault.result.shape);
     by_key_[result.key].push_back(results_.size());

@@ -130,8 +130,10 @@ Subject subject_of(const TrainingPlan& plan, int steps, std::optional<Checkpoint
             try {
               return std::make_unique<CellRun>(plan_for(plan, settings), settings, start);
             } catch (const InputError&) {
-              // Parameters that are kept in low precision fit no other precision's model.
-              if (settings.precision == own.precision && settings.remedy.empty()) throw;
+              // Another precision or guard may keep other state than the checkpoint has.
+              const bool is_same_model = settings.precision == own.precision &&
+                                         settings.remedy.empty() && !settings.is_control;
+              if (is_same_model) throw;
               return nullptr;
             }
           }};
