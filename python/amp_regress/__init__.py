@@ -16,15 +16,22 @@ if TYPE_CHECKING:
     from amp_regress._emulate import emulate as emulate
     from amp_regress._errors import UnemulatedOpWarning as UnemulatedOpWarning
     from amp_regress._errors import UnsupportedError as UnsupportedError
+    from amp_regress._explain import Explanation as Explanation
+    from amp_regress._explain import explain as explain
+    from amp_regress._gate import Gate as Gate
     from amp_regress._recorder import Recorder as Recorder
     from amp_regress._recorder import TrainingStopped as TrainingStopped
     from amp_regress._recording import Recording as Recording
     from amp_regress._recording import RecordingError as RecordingError
+    from amp_regress._watch import Watch as Watch
+    from amp_regress._watch import watch as watch
 
 # Each name is loaded on first use. pytest imports this package in every project of an environment,
 # and those that do not use it must not wait for PyTorch, or fail over it.
 _MODULES = {
     "Emulation": "_emulate",
+    "Explanation": "_explain",
+    "Gate": "_gate",
     "Gpu": "_core",
     "Recorder": "_recorder",
     "Recording": "_recording",
@@ -32,9 +39,12 @@ _MODULES = {
     "TrainingStopped": "_recorder",
     "UnemulatedOpWarning": "_errors",
     "UnsupportedError": "_errors",
+    "Watch": "_watch",
     "current_emulation": "_emulate",
     "emulate": "_emulate",
     "emulated_gpus": "_core",
+    "explain": "_explain",
+    "watch": "_watch",
 }
 __all__ = sorted(_MODULES)
 

@@ -1,0 +1,265 @@
+"""The checks behind pytest's `amp` fixture."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from amp_regress._core import Gpu, checks, diagnosis
+from amp_regress._core.diagnosis import Headroom
+from amp_regress._explain import DEFAULT_DIVERGENCE, explain_loop, require_bound
+from amp_regress._gradient_check import GradientError, gradient_errors
+from amp_regress._loop import FilePath, Loop, Step
+from amp_regress._resume_check import Checkpointer, go_through_checkpoint, state_digest
+from amp_regress._run import Run
+from amp_regress._settings import DTYPES, Settings, is_real
+
+DEFAULT_HEADROOM = 1.0
+# See "Choosing the bounds" in docs/python_checks.md.
+DEFAULT_GRADIENT_ERRORS = {"fp32": 0.25, "tf32": 0.25, "fp16": 0.25, "bf16": 0.6}
+
+
+class CheckFailed(AssertionError):
+    """Its text is the whole report, so pytest shows no traceback for it."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What pytest decides for one test."""
+
+    name: str
+    command: str
+    golden_folder: Path
+    accept: bool
+    explain: str
+    gpu_was_named: bool
+    keeps_traces: bool
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The figures of a check that passed."""
+
+    headroom: Headroom
+    gradient_errors: list[GradientError]
+    """Largest first; empty where they were not compared."""
+
+
+class Gate:
+    """The value of the `amp` fixture: one GPU and one precision."""
+
+    def __init__(self, gpu: Gpu, precision: str | None, options: Options) -> None:
+        self.gpu = gpu
+        self.precision = precision
+        """None where the step function runs as it is written."""
+        self._options = options
+        self._verdicts: list[dict[str, Any]] = []
+
+    def __repr__(self) -> str:
+        return f"<amp: {self.gpu.id}, {self.precision or 'as written'}>"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """For code that takes its dtype as a setting."""
+        if self.precision is None:
+            raise ValueError("amp.dtype needs @pytest.mark.amp(precisions=[...])")
+        return DTYPES[self.precision]
+
+    def check(
+        self,
+        model: Module,
+        step: Step,
+        batches: Iterable[Any] | None = None,
+        *,
+        recording: FilePath | None = None,
+        steps: int | None = None,
+        save: Checkpointer | None = None,
+        load: Checkpointer | None = None,
+        min_headroom: float | None = DEFAULT_HEADROOM,
+        max_gradient_error: float | None = None,
+        divergence: float = DEFAULT_DIVERGENCE,
+        loss_scale: float = 1.0,
+        golden: bool = False,
+    ) -> Measured:
+        """Trains `model` with `step`, and fails the test unless the run is sound.
+
+        The arguments that `explain` also has mean the same.
+
+        Args:
+            save: With `load`, the user's own checkpoint code. Each is called with a path.
+            min_headroom: The least distance from overflow, in bits; None for no floor.
+            max_gradient_error: How far a module's gradient may lie from fp32's, as a share of its
+                norm. The default depends on the precision, and `math.inf` compares nothing.
+            golden: Whether to hold the run to a trace that `--amp-accept` recorded.
+        """
+        __tracebackhide__ = True
+        require_bound("divergence", divergence)
+        require_bound("min_headroom", min_headroom)
+        require_bound("max_gradient_error", max_gradient_error)
+        if (save is None) != (load is None):
+            raise TypeError("pass both `save` and `load`, or neither")
+        is_fixed = self.gpu.emulated and (self._options.gpu_was_named or recording is None)
+        gpu = self.gpu if is_fixed else None
+        with Loop(
+            model, step, batches, recording=recording, steps=steps, gpu=gpu, loss_scale=loss_scale
+        ) as loop:
+            if is_real(self.gpu) and not is_real(loop.gpu):
+                raise ValueError(f"this test is for the {self.gpu.name}: call model.cuda()")
+            if save is not None and loop.steps < 2:
+                raise ValueError("checking `save` and `load` takes at least 2 steps")
+            earlier = len(self._verdicts)
+            name = f"{self._options.name}_{earlier + 1}" if earlier else self._options.name
+            cell = _Cell(loop, self.precision, name)
+            cell.verdict.command = self._options.command
+            cell.check_outcome(divergence)
+            went_wrong = bool(cell.verdict.reasons)
+            if not went_wrong:
+                cell.check_headroom(min_headroom)
+                cell.check_gradients(max_gradient_error)
+                if save is not None and load is not None:
+                    cell.check_resume(save, load)
+            if golden:
+                cell.check_golden(self._options)
+            if went_wrong and self._options.explain != "off":
+                search = self._options.explain == "fixes"
+                cell.verdict.fail(str(explain_loop(loop, name, cell.settings, divergence, search)))
+            elif cell.fault:
+                cell.verdict.fail(str(cell.fault))
+        self._verdicts.append(cell.verdict.pack(self._options.keeps_traces))
+        if cell.verdict.reasons:
+            text = "\n\n".join(
+                [f"FAIL {cell.id}: {cell.verdict.reasons[0]}", *cell.verdict.reasons[1:]]
+            )
+            raise CheckFailed(text) from cell.exception
+        return Measured(cell.headroom, cell.gradient_errors)
+
+    def _unfinished(self, reason: str, skipped: bool) -> dict[str, Any]:
+        """The verdict on a test that was skipped, or that raised outside `check`."""
+        cell = Settings(self.gpu, self.precision or "fp32", "off").cell(self._options.name)
+        verdict = checks.Verdict(cell, self.gpu.emulated)
+        verdict.command = self._options.command
+        verdict.fail(reason)
+        return verdict.pack(False) | ({"skipped": True} if skipped else {})
+
+
+class _Cell:
+    """One watched run, and the further runs that it is compared with."""
+
+    def __init__(self, loop: Loop, precision: str | None, name: str) -> None:
+        self._loop = loop
+        self.settings = loop.in_precision(precision)
+        self.id = self.settings.cell(name)
+        self._name = name
+        self.verdict = checks.Verdict(self.id, not is_real(loop.gpu))
+        self.gradient_errors: list[GradientError] = []
+        habits = loop.habits
+        if habits.switches_autocast_off and self.settings.precision in ("fp16", "bf16"):
+            if habits.narrow_dtype is None:
+                self.settings = loop.as_written
+                self.verdict.note(
+                    f"step switches autocast off, and ran in {self.settings.precision}"
+                )
+        elif self.settings.scaler != loop.as_written.scaler:
+            self.verdict.note("step has no GradScaler, so one was added")
+        self._train_watched()
+
+    def check_outcome(self, divergence: float) -> None:
+        control = None
+        if self._trace.is_sound():
+            settings = Settings(self.settings.gpu, "fp32", "off")
+            is_own = (self.settings.precision, self.settings.scaler) == ("fp32", "off")
+            control = self._trace if is_own else self._train(settings)
+        self.verdict.judge_outcome(self._trace, control, divergence)
+        if control is not None and control.error:
+            self.verdict.fail(f"in fp32: {control.error}")
+        if self.fault and not self.verdict.reasons:
+            self.verdict.fail("the loss stayed finite, but an op made non-finite values")
+        if self._trace.unemulated_ops:
+            self.verdict.note(f"NOT EMULATED: {', '.join(self._trace.unemulated_ops)}")
+
+    def check_headroom(self, floor: float | None) -> None:
+        if self.headroom.closest:
+            self.verdict.note(f"headroom {self.headroom.bits:.1f} bits")
+        if floor is not None and self.headroom.bits < floor:
+            self.verdict.fail(
+                f"the headroom is {self.headroom.bits:.1f} bits, under min_headroom={floor:g}\n"
+                f"{self.headroom}"
+            )
+
+    def check_gradients(self, bound: float | None) -> None:
+        bound = DEFAULT_GRADIENT_ERRORS[self.settings.precision] if bound is None else bound
+        if bound == float("inf"):
+            return
+        steps = (self._trace[i] for i in range(len(self._trace)))
+        scale = next(step.loss_scale for step in steps if not step.skipped)
+        self.gradient_errors = gradient_errors(self._loop, self.settings, scale)
+        if self.gradient_errors:
+            self.verdict.note(f"gradients within {self.gradient_errors[0].error:.1%} of fp32")
+        if far := [each for each in self.gradient_errors if each.error > bound]:
+            worst = (
+                f"  {each.error:8.1%}  {each.module or 'the model itself'}" for each in far[:5]
+            )
+            self.verdict.fail(
+                f"the gradients of {len(far)} of {len(self.gradient_errors)} modules are further "
+                f"from fp32's than max_gradient_error={bound:g}\n" + "\n".join(worst)
+            )
+
+    def check_resume(self, save: Checkpointer, load: Checkpointer) -> None:
+        halfway = self._loop.steps // 2
+        with Run(self._loop, self.settings) as run:
+            run.train(halfway)
+            lost = go_through_checkpoint(self._loop, run, save, load)
+            run.train(self._loop.steps)
+            self._finish(run, self.settings)
+        if not self.verdict.judge_resume(run.trace, halfway) and lost:
+            self.verdict.fail(f"save and load did not bring back: {', '.join(lost)}")
+
+    def check_golden(self, options: Options) -> None:
+        def rerun(variant: int) -> checks.Trace:
+            return self._train(dataclasses.replace(self.settings, rounding_variant=variant))
+
+        if self.verdict.reasons:
+            return  # Nothing that fails becomes a golden.
+        if options.accept:
+            change = self.verdict.accept_golden(str(options.golden_folder), rerun)
+            self.verdict.note(f"golden {change}")
+        self.verdict.judge_golden(str(options.golden_folder))
+        if self.verdict.reasons:
+            self.verdict.fail(f"if intended:  {options.command} --amp-accept")
+
+    def _train_watched(self) -> None:
+        first_step = self._loop.start.first_step if self._loop.start else 0
+        with Run(self._loop, self.settings) as run:
+            watch = diagnosis.Watch()
+            try:
+                while len(run.trace) < self._loop.steps and not run.trace.has_ended():
+                    watch.name_tensors(run.state())
+                    watch.begin_step(first_step + len(run.trace))
+                    watch.set_loss_scale(
+                        run.loss_scale(), self.settings.scaler in ("dynamic", "double")
+                    )
+                    run.step(watch)
+            finally:
+                watch.stop()
+            self._finish(run, self.settings)
+        self._trace, self.exception = run.trace, run.exception
+        self.fault, self.headroom = watch.first_fault(), watch.headroom()
+
+    def _train(self, settings: Settings) -> checks.Trace:
+        with Run(self._loop, settings) as run:
+            run.train(self._loop.steps)
+            self._finish(run, settings)
+        return run.trace
+
+    def _finish(self, run: Run, settings: Settings) -> None:
+        trace = run.trace
+        trace.id = self.id if settings is self.settings else settings.cell(self._name)
+        trace.state_digest = state_digest(self._loop)
+        weights = sum(parameter.numel() for parameter in self._loop.parameters)
+        trace.settings = {"parameters": str(weights), "steps": str(self._loop.steps)}
+        # PyTorch's own CPU kernels split their sums by thread.
+        trace.environment |= {"threads": str(torch.get_num_threads())}

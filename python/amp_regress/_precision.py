@@ -1,0 +1,124 @@
+"""Runs a step function in another precision than it was written for."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+from amp_regress._batches import map_leaves
+from amp_regress._core import checks
+from amp_regress._habits import Habits
+from amp_regress._hooks import intercepted, unobserved
+from amp_regress._settings import DTYPES, NARROW_NAMES, Settings, device_type
+
+_CASTS: dict[Any, torch.dtype] = {
+    torch.Tensor.half: torch.float16,
+    torch.Tensor.bfloat16: torch.bfloat16,
+}
+
+
+class Precision:
+    """What it does to the user's tensors and modules lasts until the snapshot is restored."""
+
+    def __init__(self, habits: Habits, settings: Settings, as_written: bool) -> None:
+        self._habits, self._settings, self._as_written = habits, settings, as_written
+        self._dtype = DTYPES[settings.precision]
+        self._device = device_type(settings.gpu)
+        # Widening takes everything along. Between 16-bit formats, only the loop's main one moves.
+        widens = self._dtype is torch.float32
+        self._regions = set(NARROW_NAMES) if widens else {habits.autocast_dtype}
+        self._casts = set(NARROW_NAMES) if widens else {habits.cast_dtype} - {None}
+        if as_written:
+            self._regions = self._casts = set()
+
+    def convert(self, model: Module, tensors: Iterable[torch.Tensor]) -> None:
+        _convert(tensors, self._casts, self._dtype)
+        for path in self._settings.fp32_modules:
+            module = model.get_submodule(path)
+            _convert((*module.parameters(), *module.buffers()), NARROW_NAMES, torch.float32)
+            vars(module)["forward"] = functools.partial(self._call_in_fp32, module.forward)
+
+    def call(self, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        if self._as_written:
+            return step(*arguments)
+        with contextlib.ExitStack() as stack:
+            if self._dtype is torch.float32:
+                stack.enter_context(checks.tf32(self._settings.precision == "tf32"))
+            elif self._habits.narrow_dtype is None:
+                stack.enter_context(torch.autocast(self._device, self._dtype, cache_enabled=False))
+                stack.enter_context(intercepted(torch.autograd, "backward", self._without_autocast))
+            stack.enter_context(intercepted(torch.autocast, "__enter__", self._enter_autocast))
+            if self._casts:
+                stack.enter_context(_redirected_casts(self._casts, self._dtype))
+            return step(*_cast(arguments, self._casts, self._dtype))
+
+    def _enter_autocast(self, original: Callable[..., Any], region: torch.autocast) -> Any:
+        written = region._enabled, region.fast_dtype
+        if region.fast_dtype in self._regions:
+            if self._dtype is torch.float32:
+                region._enabled = False
+            else:
+                region.fast_dtype = self._dtype
+        try:
+            return original(region)
+        finally:
+            region._enabled, region.fast_dtype = written
+
+    def _without_autocast(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self._device, enabled=False):
+            return function(*args, **kwargs)
+
+    def _call_in_fp32(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _cast((args, kwargs), NARROW_NAMES, torch.float32)
+        with torch.autocast(self._device, enabled=False), checks.tf32(False):
+            output = forward(*args, **kwargs)
+        # Without autocast, nothing else would bring the result back to the next layer's dtype.
+        return _cast(output, {torch.float32}, self._dtype) if self._habits.cast_dtype else output
+
+
+def _cast(value: Any, old: Collection[object], new: torch.dtype) -> Any:
+    return map_leaves(
+        lambda x: x.to(new) if isinstance(x, torch.Tensor) and x.dtype in old else x, value
+    )
+
+
+def _convert(tensors: Iterable[torch.Tensor], old: Collection[object], new: torch.dtype) -> None:
+    with unobserved():
+        for tensor in tensors:
+            if tensor.dtype in old and tensor.is_leaf and not tensor.is_inference():
+                tensor.data = tensor.data.to(new)
+                if tensor.grad is not None:
+                    tensor.grad = tensor.grad.to(new)
+
+
+class _Redirection(TorchFunctionMode):
+    def __init__(self, old: Collection[object], new: torch.dtype) -> None:
+        self._old, self._new = old, new
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: self._mapped(value) for name, value in (kwargs or {}).items()}
+        if _CASTS.get(func) in self._old:
+            return args[0].to(self._new, **kwargs)
+        if func is not torch.Tensor.view:  # There a dtype says how to read the bits.
+            args = map(self._mapped, args)
+        return func(*args, **kwargs)
+
+    def _mapped(self, value: object) -> object:
+        return self._new if isinstance(value, torch.dtype) and value in self._old else value
+
+
+@contextlib.contextmanager
+def _redirected_casts(old: Collection[object], new: torch.dtype) -> Iterator[None]:
+    """For code that says `x.half()` or `dtype=torch.float16` itself."""
+
+    # PyTorch suspends a mode inside backward(), where a checkpoint's replay needs it.
+    def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _Redirection(old, new):
+            return original(*args, **kwargs)
+
+    with _Redirection(old, new), intercepted(torch.autograd, "_engine_run_backward", run_backward):
+        yield

@@ -1,0 +1,269 @@
+// Traces, verdicts, goldens and reports, for training loops that are written in Python.
+#include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
+#include <fmt/format.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "harness/device/cuda_settings.h"
+#include "harness/device/device_scope.h"
+#include "harness/device/installation.h"
+#include "harness/device/op_hook.h"
+#include "harness/io/files.h"
+#include "harness/io/input_error.h"
+#include "harness/report/output_folder.h"
+#include "harness/suite/cell_training.h"
+#include "harness/trace/comparison.h"
+#include "harness/trace/golden.h"
+#include "harness/trace/trace_file.h"
+#include "harness/trace/verdict.h"
+#include "harness/training/gradient_record.h"
+#include "harness/training/state.h"
+#include "python/binding/lagging_control.h"
+#include "python/binding/submodule.h"
+
+namespace py = pybind11;
+
+namespace amp_regress {
+namespace {
+
+// For a run that was recorded without any GPU, real or emulated.
+constexpr const char* plain_cpu_id = "cpu";
+
+// A C++ guard as a context manager.
+struct Scope {
+  std::function<std::shared_ptr<const void>()> open;
+  std::shared_ptr<const void> guard;
+};
+
+template <typename Guard, typename... Arguments>
+Scope scope_of(Arguments... arguments) {
+  return {.open = [=] { return std::make_shared<Guard>(arguments...); }};
+}
+
+void define_scopes(py::module_& module) {
+  py::class_<Scope>(module, "Scope")
+      .def("__enter__", [](Scope& scope) { scope.guard = scope.open(); })
+      .def("__exit__", [](Scope& scope, const py::args&) { scope.guard.reset(); });
+  module.def("plain_ops", &scope_of<PlainOps>);
+  module.def("tf32", &scope_of<Tf32Scope, bool>);
+  module.def("repeatable_cuda", &scope_of<RepeatableCuda>);
+  module.def("allows_tf32", [](bool in_convolutions) {
+    return at::globalContext().allowTF32CuBLAS() ||
+           (in_convolutions && at::globalContext().allowTF32CuDNN());
+  });
+}
+
+class Tracer {
+ public:
+  Tracer(const NamedParameters& parameters, const Gpu& gpu) : recorder_(parameters) {
+    trace.modules = recorder_.modules();
+    trace.environment = gpu.id == plain_cpu_id ? host_environment() : environment_of(gpu);
+    begin_step();
+  }
+
+  void record_gradients(double scale) {
+    step_.loss_scale = scale;
+    recorder_.record(step_);
+  }
+
+  void end_step(float loss, double loss_scale, bool skipped, bool changed_weights) {
+    step_.loss = shortest_decimal(loss);
+    step_.loss_scale = loss_scale;
+    step_.skipped = skipped;
+    step_.changed_weights = changed_weights;
+    trace.steps.push_back(step_);
+    begin_step();
+  }
+
+  Trace trace;
+
+ private:
+  void begin_step() { step_ = {.module_norms = std::vector<double>(trace.modules.size())}; }
+
+  GradientRecorder recorder_;
+  StepRecord step_;
+};
+
+bool is_sound(const Trace& trace) { return outcome_of(trace, nullptr) == Outcome::healthy; }
+
+void define_traces(py::module_& module) {
+  py::class_<StepRecord>(module, "StepRecord")
+      .def_readonly("loss", &StepRecord::loss)
+      .def_readonly("grad_norm", &StepRecord::grad_norm)
+      .def_readonly("loss_scale", &StepRecord::loss_scale)
+      .def_readonly("skipped", &StepRecord::skipped);
+  py::class_<Trace>(module, "Trace")
+      .def_readwrite("id", &Trace::id)
+      .def_readwrite("settings", &Trace::settings)
+      .def_readwrite("environment", &Trace::environment)
+      .def_readwrite("error", &Trace::error)
+      .def_readwrite("unemulated_ops", &Trace::unemulated_ops)
+      .def_readwrite("state_digest", &Trace::state_digest)
+      .def("__len__", [](const Trace& trace) { return trace.steps.size(); })
+      .def("__getitem__", [](const Trace& trace, std::size_t i) { return trace.steps.at(i); })
+      .def("has_ended", &has_ended)
+      .def("is_sound", &is_sound);
+  py::class_<Tracer>(module, "Tracer")
+      .def(py::init<const NamedParameters&, const Gpu&>())
+      .def("record_gradients", &Tracer::record_gradients)
+      .def("end_step", &Tracer::end_step)
+      .def_readonly("trace", &Tracer::trace);
+  module.def("digest_of", [](const State& state) {
+    const PlainOps plain;
+    return digest_of(state);
+  });
+}
+
+Verdict new_verdict(const std::string& id, bool emulated) {
+  const std::optional<CellName> name = parse_cell_name(id);
+  if (!name) throw std::invalid_argument("not a cell name: " + id);
+  return {.name = *name, .emulated = emulated, .expected = Outcome::healthy};
+}
+
+// Returns "new", "changed" or "unchanged". `rerun` takes a rounding variant.
+std::string accept_golden(const Verdict& verdict, const std::string& folder,
+                          const py::function& rerun) {
+  Golden golden{.trace = verdict.trace.value()};
+  const std::filesystem::path file = folder / verdict.name.file();
+  bool is_new = false;
+  try {
+    const std::optional<Golden> old = load_golden(file);
+    is_new = !old;
+    if (old && !old->altered && old->trace.settings == golden.trace.settings &&
+        old->trace.environment == golden.trace.environment &&
+        !(old->repeats_exactly ? first_difference(golden.trace, old->trace)
+                               : first_difference(golden.trace, old->trace, old->tolerance))) {
+      return "unchanged";
+    }
+  } catch (const NewerFormatError&) {
+    throw;
+  } catch (const InputError&) {
+    is_new = false;  // A damaged golden is replaced.
+  }
+  std::vector<Trace> reruns;
+  for (int variant = verdict.emulated ? 1 : 0; variant <= tolerance_reruns; ++variant) {
+    reruns.push_back(rerun(variant).cast<Trace>());
+  }
+  golden.repeats_exactly = verdict.emulated || !first_difference(reruns.front(), golden.trace);
+  golden.tolerance = measure_tolerance(golden.trace, reruns);
+  write_file(file, golden_text(golden));
+  return is_new ? "new" : "changed";
+}
+
+// A verdict travels between pytest-xdist's processes as a dict of plain values.
+template <typename Visit>
+void visit_fields(Verdict& verdict, bool with_traces, const Visit& visit) {
+  visit("outcome", verdict.outcome);
+  visit("golden", verdict.golden);
+  visit("resume", verdict.resume);
+  if (!with_traces) return;
+  visit("trace", verdict.trace);
+  visit("golden_trace", verdict.golden_trace);
+  visit("control_trace", verdict.control_trace);
+}
+
+py::object packed(const Trace& trace) { return py::str(trace_text(trace)); }
+py::object packed(auto enumerator) { return py::int_(static_cast<int>(enumerator)); }
+
+void unpack(std::optional<Trace>& field, py::handle value) {
+  field = parse_trace(value.cast<std::string>(), "a worker's trace");
+}
+template <typename Enum>
+void unpack(std::optional<Enum>& field, py::handle value) {
+  field = static_cast<Enum>(value.cast<int>());
+}
+
+py::dict pack_verdict(Verdict& verdict, bool with_traces) {
+  py::dict fields(py::arg("id") = verdict.name.id(), py::arg("emulated") = verdict.emulated,
+                  py::arg("reasons") = verdict.reasons, py::arg("notes") = verdict.notes,
+                  py::arg("command") = verdict.command);
+  visit_fields(verdict, with_traces, [&](const char* key, const auto& field) {
+    if (field) fields[key] = packed(*field);
+  });
+  return fields;
+}
+
+Verdict unpack_verdict(const py::dict& fields) {
+  Verdict verdict = new_verdict(fields["id"].cast<std::string>(), fields["emulated"].cast<bool>());
+  verdict.reasons = fields["reasons"].cast<std::vector<std::string>>();
+  verdict.notes = fields["notes"].cast<std::vector<std::string>>();
+  verdict.command = fields["command"].cast<std::string>();
+  verdict.status = verdict.reasons.empty() ? Status::pass : Status::fail;
+  if (fields.contains("skipped")) verdict.status = Status::skip;
+  visit_fields(verdict, true, [&](const char* key, auto& field) {
+    if (fields.contains(key)) unpack(field, fields[key]);
+  });
+  return verdict;
+}
+
+void write_reports(const std::string& folder, const std::vector<py::dict>& cells, double seconds,
+                   bool interrupted) {
+  RunReport report{
+      .environment = host_environment(), .interrupted = interrupted, .seconds = seconds};
+  for (const py::dict& fields : cells) {
+    const Verdict& cell = report.cells.emplace_back(unpack_verdict(fields));
+    if (cell.trace) {
+      report.environment.insert(cell.trace->environment.begin(), cell.trace->environment.end());
+    }
+  }
+  write_output_folder(folder, report);
+}
+
+void define_verdicts(py::module_& module) {
+  py::class_<Verdict>(module, "Verdict")
+      .def(py::init(&new_verdict))
+      .def_readonly("reasons", &Verdict::reasons)
+      .def_readonly("notes", &Verdict::notes)
+      .def_readwrite("command", &Verdict::command)
+      .def("fail", &Verdict::fail)
+      .def("note",
+           [](Verdict& verdict, std::string note) { verdict.notes.push_back(std::move(note)); })
+      .def("judge_outcome",
+           [](Verdict& verdict, const Trace& trace, const Trace* control, double bound) {
+             verdict.trace = trace;
+             if (control != nullptr) verdict.control_trace = *control;
+             if (control == nullptr || !is_sound(*control)) {
+               return judge_outcome(verdict, trace, nullptr, bound);
+             }
+             const Trace reference = lagging_control(trace, *control);
+             judge_outcome(verdict, trace, &reference, bound);
+           })
+      .def("judge_resume",
+           [](Verdict& verdict, const Trace& resumed, int step) {
+             judge_resume(verdict, verdict.trace.value(), resumed, step);
+             return verdict.resume != Match::mismatch;
+           })
+      .def("judge_golden",
+           [](Verdict& verdict, const std::string& folder) {
+             judge_golden(verdict, verdict.trace.value(), folder / verdict.name.file(), false);
+           })
+      .def("accept_golden", &accept_golden)
+      .def("pack", &pack_verdict);
+  module.def("write_reports", &write_reports);
+  module.def("write_file",
+             [](const std::string& file, const std::string& text) { write_file(file, text); });
+}
+
+void define_checks(py::module_& module) {
+  define_scopes(module);
+  define_traces(module);
+  define_verdicts(module);
+  module.def("find_real_gpus", &find_real_gpus);
+  module.def("plain_cpu", [] { return Gpu{.id = plain_cpu_id, .name = "CPU"}; });
+}
+
+const Submodule checks{"checks", define_checks};
+
+}  // namespace
+}  // namespace amp_regress
