@@ -7,6 +7,7 @@
 #include <map>
 #include <tuple>
 
+#include "harness/device/cuda_settings.h"
 #include "harness/device/installation.h"
 #include "harness/device/tensor_elements.h"
 #include "harness/io/input_error.h"
@@ -82,6 +83,8 @@ Properties settings_of(const Cell& cell) {
     settings["products"] = describe(arithmetic_for(*profile, Operation::matrix_product, precision));
     settings["convolutions"] =
         describe(arithmetic_for(*profile, Operation::convolution, precision));
+  } else {
+    settings.merge(cuda_settings());
   }
   return settings;
 }

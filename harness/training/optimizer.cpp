@@ -7,6 +7,8 @@
 #include <array>
 #include <cmath>
 
+#include "harness/device/op_hook.h"
+
 namespace amp_regress {
 namespace {
 
@@ -79,6 +81,7 @@ bool Optimizer::step(double learning_rate_factor, Random* random) {
     const at::Tensor weight = rounds_at_random ? slot.parameter.to(at::kFloat) : slot.parameter;
     update(slot, weight, options_.learning_rate * learning_rate_factor);
     if (rounds_at_random) slot.parameter.copy_(rounded_stochastically(weight, *random));
+    const PlainOps plain;  // Bookkeeping, which no device or observer has a part in.
     changed = changed || !before.equal(slot.parameter);
   }
   return changed;

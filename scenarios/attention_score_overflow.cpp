@@ -1,0 +1,67 @@
+// Queries and keys near 40 give products of 64 x 40 x 40 = 102,400. Divided by the root of the head
+// size they would fit in fp16, but the division comes after the product.
+#include <ATen/ATen.h>
+
+#include <cmath>
+
+#include "harness/suite/scenario.h"
+#include "models/attention_network.h"
+#include "scenarios/classification.h"
+
+namespace amp_regress {
+namespace {
+
+using namespace scenario_terms;
+
+constexpr std::int64_t sequences = 8;
+constexpr std::int64_t length = 8;
+constexpr std::int64_t head_size = 64;
+
+const Guard scale_keys_first{.name = "scale_keys_first",
+                             .change = "scale the keys before their product with the queries",
+                             .pytorch = "scores = query @ (key / math.sqrt(head_size)).mT"};
+
+at::Tensor scores_of_scaled_keys(const at::Tensor& queries, const at::Tensor& keys) {
+  return at::bmm(queries, (keys / std::sqrt(static_cast<double>(head_size))).mT());
+}
+
+Task tagging(const Setup& setup) {
+  const auto network = std::make_shared<models::AttentionNetwork>(
+      models::AttentionNetworkOptions{
+          .inputs = Teacher::features,
+          .head_size = head_size,
+          .outputs = Teacher::classes,
+          .scores = setup.uses(scale_keys_first) ? scores_of_scaled_keys : models::scaled_scores},
+      setup.random);
+  // As after long training, in which nothing holds a shift that the softmax ignores.
+  network->query->bias.detach().fill_(40);
+  network->key->bias.detach().fill_(40);
+
+  const auto loss = [network, teacher = Teacher(setup.random)](const MicroBatch& batch) {
+    const Examples tokens = teacher.draw(batch.random, sequences * length);
+    const at::Tensor inputs = tokens.inputs.view({sequences, length, -1}).to(batch.device);
+    const Autocast amp = batch.autocast();
+    return at::cross_entropy_loss(network->forward(inputs).flatten(0, 1),
+                                  tokens.labels.to(batch.device));
+  };
+  return {.model = network,
+          .loss = loss,
+          .optimizer = {.algorithm = Algorithm::adam, .learning_rate = 1e-2}};
+}
+
+const RegisteredScenario scenario{{
+    .name = "attention_score_overflow",
+    .source = "https://github.com/stanford-crfm/mistral/issues/66",
+    .precisions = {fp32, fp16},
+    .guards = {none, scale_keys_first},
+    .steps = 40,
+    .task = tagging,
+    .expect =
+        [](const Cell& cell) {
+          return cell.precision == fp16 && cell.guard == none ? nonfinite_loss : healthy;
+        },
+    .cost = 0.05,
+}};
+
+}  // namespace
+}  // namespace amp_regress

@@ -1,0 +1,52 @@
+// The script clips after every micro-batch, and its framework unscales ahead of each clip. A scaler
+// unscales once for each update, so the second micro-batch throws, in any precision.
+#include <ATen/ATen.h>
+
+#include "harness/suite/scenario.h"
+#include "harness/training/clipping.h"
+#include "scenarios/classification.h"
+
+namespace amp_regress {
+namespace {
+
+using namespace scenario_terms;
+
+const Guard clip_at_boundary{
+    .name = "clip_at_boundary",
+    .change = "unscale and clip only after the last micro-batch",
+    .pytorch =
+        "if (index + 1) % accumulation_steps == 0:\n"
+        "    scaler.unscale_(optimizer)\n"
+        "    torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)"};
+
+void unscale_and_clip(Step& step) {
+  step.unscale();
+  clip_grad_norm(step.gradients(), 1);
+}
+
+Task accumulation(const Setup& setup) {
+  Task task =
+      mlp_classification(setup.random, {.algorithm = Algorithm::adam, .learning_rate = 1e-2});
+  task.micro_batches = 4;
+  if (!setup.uses(clip_at_boundary)) task.between_micro_batches = unscale_and_clip;
+  task.after_backward = unscale_and_clip;
+  return task;
+}
+
+const RegisteredScenario scenario{{
+    .name = "unscale_during_accumulation",
+    .source = "https://github.com/huggingface/accelerate/issues/641",
+    .precisions = {fp32, fp16},
+    .guards = {none, clip_at_boundary},
+    .steps = 24,
+    .task = accumulation,
+    .expect =
+        [](const Cell& cell) {
+          return cell.scaler == dynamic && cell.guard == none ? error : healthy;
+        },
+    .expected_error = "already unscaled these gradients",
+    .cost = 0.1,
+}};
+
+}  // namespace
+}  // namespace amp_regress
