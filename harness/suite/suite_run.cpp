@@ -98,6 +98,10 @@ SuiteRun::SuiteRun(const std::vector<Cell>& cells, SuiteOptions options)
     if (!skip_reason(cell).empty()) continue;
     submit(control_of(cell));
     submit(cell);
+    if (cell.gpu.emulated() || !cell.scenario->probe) continue;
+    Job job = job_for(cell);
+    job.probe = true;
+    probes_[cell.name().id()] = pool_.submit(std::move(job));
   }
 }
 
@@ -183,6 +187,12 @@ void SuiteRun::add_real_gpu_findings(Verdict& verdict, const Cell& cell) {
   if (verdict.golden == Match::missing && !verdict.trace->error) {
     std::string advice = advice_from_golden(*verdict.trace, golden_file(on_nearest_profile(cell)));
     if (!advice.empty()) verdict.notes.push_back(std::move(advice));
+  }
+  if (const auto probe = probes_.find(cell.name().id()); probe != probes_.end()) {
+    if (const JobResult* const result = pool_.wait_for(probe->second)) {
+      std::ranges::copy(result->notes, std::back_inserter(verdict.notes));
+      if (!result->failure.empty()) verdict.notes.push_back("the probe failed: " + result->failure);
+    }
   }
   if (verdict.status != Status::fail) return;
   if (std::optional<Verdict> second = judge_run(cell, rerun_of(cell))) {
