@@ -49,6 +49,9 @@ AMP_REGRESS_NVCC_HOST_COMPILER to one that it takes.\n${output}")
     DEPENDS "${source}" interface.h runtime.h COMMENT "Building CUDA module ${name}" VERBATIM)
   add_custom_target(amp_regress_${name} ALL DEPENDS "${file}")
   add_dependencies(amp_regress amp_regress_${name})
+  if(SKBUILD)
+    install(FILES "${file}" DESTINATION amp_regress/bin COMPONENT python)
+  endif()
 endfunction()
 
 find_program(AMP_REGRESS_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <string_view>
+#include <vector>
 
 #include "harness/arithmetic/calibration.h"
 #include "harness/arithmetic/reference.h"
@@ -12,19 +13,21 @@
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace amp_regress;
-  Capture capture;
+  std::vector<Capture> sections;
   try {
-    capture = parse_capture({reinterpret_cast<const char*>(data), size}, "fuzz");
+    sections = parse_captures({reinterpret_cast<const char*>(data), size}, "fuzz");
   } catch (const InputError& error) {
     if (!std::string_view(error.what()).starts_with("fuzz:")) std::abort();
     return 0;
   }
-  const std::size_t width = (2 * capture.terms) + 2;
-  for (std::size_t index = 0; index < capture.size(); ++index) {
-    const CaptureRow row = capture.row(index);
-    capture.values[((index + 1) * width) - 1] =
-        reference_dot(capture.arithmetic, row.a, row.b, row.start);
+  for (Capture& capture : sections) {
+    const std::size_t width = (2 * capture.terms) + 2;
+    for (std::size_t index = 0; index < capture.size(); ++index) {
+      const CaptureRow row = capture.row(index);
+      capture.values[((index + 1) * width) - 1] =
+          reference_dot(capture.arithmetic, row.a, row.b, row.start);
+    }
+    if (!calibrate(capture).differences.empty()) std::abort();
   }
-  if (!calibrate(capture).differences.empty()) std::abort();
   return 0;
 }
