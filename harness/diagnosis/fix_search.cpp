@@ -33,6 +33,24 @@ for m in map(model.get_submodule, [{}]):
     m.register_forward_pre_hook(lambda *_: allow_tf32(False))
     m.register_forward_hook(lambda *_: allow_tf32(True)))";
 
+// The inside of a Python list, broken into lines. A JSON string is a Python one too.
+std::string python_items(const std::vector<std::string>& texts) {
+  constexpr std::size_t width = 55;
+  std::string items;
+  std::size_t line_start = 0;
+  for (const std::string& text : texts) {
+    const std::string literal = compact_text(text);
+    if (!items.empty() && items.size() - line_start + literal.size() > width) {
+      items += ",\n" + std::string(35, ' ');
+      line_start = items.size();
+    } else if (!items.empty()) {
+      items += ", ";
+    }
+    items += literal;
+  }
+  return items;
+}
+
 bool is_among(Cause cause, std::initializer_list<Cause> causes) {
   return std::ranges::count(causes, cause) != 0;
 }
@@ -100,9 +118,7 @@ class FixSearch {
     if (own_.precision == Precision::fp32) return;
     const std::vector<std::string> modules = modules_that_cure(evidence, fault, trials_);
     if (modules.empty()) return in_vain("modules in fp32");
-    std::vector<std::string> literals;
-    literals.reserve(modules.size());
-    for (const std::string& module : modules) literals.push_back(compact_text(module));
+
     const auto share = multiply_add_share(modules, evidence.modules);
     const std::string names = modules.size() <= 3
                                   ? fmt::to_string(fmt::join(modules, ", "))
@@ -114,7 +130,7 @@ class FixSearch {
                          share ? fmt::format(" ({:.3g}% of the multiply-adds)", 100 * *share) : ""),
          .pytorch = fmt::format(
              fmt::runtime(own_.precision == Precision::tf32 ? no_tf32_lines : fp32_lines),
-             fmt::join(literals, ", ")),
+             python_items(modules)),
          .modules = modules,
          .multiply_add_share = share});
   }

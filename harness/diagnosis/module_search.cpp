@@ -149,21 +149,28 @@ std::vector<std::string> modules_that_cure(const Evidence& evidence,
   }
   const int size = tree.size();
   if (!screen.passes(tree.stretch(0, size))) return {};
-  int end = bisect(1, size, [&](int n) { return screen.passes(tree.stretch(0, n)); });
-  int begin =
+  const int end = bisect(1, size, [&](int n) { return screen.passes(tree.stretch(0, n)); });
+  const int begin =
       end - bisect(1, end, [&](int n) { return screen.passes(tree.stretch(end - n, end)); });
   const double work = work_per_step(evidence);
   Paths fewest = pruned(tree.stretch(begin, end), work * screen.steps(),
                         [&](const Paths& paths) { return screen.passes(paths); });
   if (screen.cures(fewest)) return fewest;
 
-  // Later steps need more than the first one that failed.
-  for (int growth = std::max(1, size / 32); !screen.cures(tree.stretch(begin, end)); growth *= 2) {
-    if (begin == 0 && end == size) return {};
-    begin = std::max(0, begin - growth);
-    end = std::min(size, end + growth);
+  // Later steps need more than the first one that failed. Whole runs are dear, so the stretch grows
+  // by a thirty-second of the model at a time.
+  const int unit = std::max(1, size / 32);
+  const auto grown = [&](int units) {
+    return tree.stretch(std::max(0, begin - units * unit), std::min(size, end + units * unit));
+  };
+  int too_few = -1;
+  int enough = 0;
+  for (; !screen.cures(grown(enough)); enough = 2 * enough + 1) {
+    if (enough * unit >= std::max(begin, size - end)) return {};
+    too_few = enough;
   }
-  return pruned(tree.stretch(begin, end), work * trials.subject().steps,
+  enough = bisect(too_few + 1, enough, [&](int units) { return screen.cures(grown(units)); });
+  return pruned(grown(enough), work * trials.subject().steps,
                 [&](const Paths& paths) { return screen.cures(paths); });
 }
 
