@@ -93,7 +93,8 @@ std::string describe(const Explanation& explanation) {
                     explanation.searched_for_fixes ? fixes_text(explanation) : "");
   }
   if (explanation.outcome == Outcome::healthy) {
-    text += "\nHeadroom, in bits below overflow\n" + describe(explanation.headroom);
+    text += "\nHeadroom, in bits below overflow; a dynamic loss scale is divided out\n" +
+            describe(explanation.headroom);
   }
   return text;
 }

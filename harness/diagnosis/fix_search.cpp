@@ -119,15 +119,17 @@ class FixSearch {
     const std::vector<std::string> modules = modules_that_cure(evidence, fault, trials_);
     if (modules.empty()) return in_vain("modules in fp32");
 
-    const auto share = multiply_add_share(modules, evidence.modules);
+    const auto share = multiply_add_share(modules, evidence, trials_.subject());
     const std::string names = modules.size() <= 3
                                   ? fmt::to_string(fmt::join(modules, ", "))
                                   : fmt::format("{} modules, from {} to {},", modules.size(),
                                                 modules.front(), modules.back());
     add({.kind = "fp32_modules",
-         .change =
-             fmt::format("Keep {} in fp32{}", names,
-                         share ? fmt::format(" ({:.3g}% of the multiply-adds)", 100 * *share) : ""),
+         .change = fmt::format(
+             "Keep {} in fp32{}", names,
+             share
+                 ? fmt::format(" (which moves {:.3g}% of the multiply-adds to fp32)", 100 * *share)
+                 : ""),
          .pytorch = fmt::format(
              fmt::runtime(own_.precision == Precision::tf32 ? no_tf32_lines : fp32_lines),
              python_items(modules)),

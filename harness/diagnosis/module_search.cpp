@@ -6,6 +6,9 @@
 #include <map>
 #include <ranges>
 #include <set>
+#include <utility>
+
+#include "harness/diagnosis/observations.h"
 
 namespace amp_regress {
 namespace {
@@ -175,18 +178,29 @@ std::vector<std::string> modules_that_cure(const Evidence& evidence,
 }
 
 std::optional<double> multiply_add_share(const std::vector<std::string>& chosen,
-                                         const std::vector<ModuleWork>& modules) {
-  double inside = 0;
+                                         const Evidence& evidence, const Subject& subject) {
+  Settings settings = subject.settings;
+  settings.fp32_modules = chosen;
+  const std::unique_ptr<Run> run = subject.start(settings);
+  Watch watch;
+  watch_step(*run, watch, subject.first_step, settings.scaler);
+  watch.stop();
+
+  std::set<std::string> were_low;
+  for (const ModuleWork& module : evidence.modules) {
+    if (module.in_low_precision > 0) were_low.insert(module.path);
+  }
+  double in_fp32 = 0;
   double total = 0;
-  for (const ModuleWork& module : modules) {
+  for (const ModuleWork& module : watch.observations().sites.modules()) {
+    const bool is_chosen = std::ranges::any_of(
+        chosen, [&](const auto& outer) { return is_within(module.path, outer); });
+    if (is_chosen || (were_low.contains(module.path) && module.in_low_precision == 0))
+      in_fp32 += module.multiply_adds;
     total += module.multiply_adds;
-    if (std::ranges::any_of(chosen,
-                            [&](const auto& outer) { return is_within(module.path, outer); })) {
-      inside += module.multiply_adds;
-    }
   }
   if (total == 0) return std::nullopt;
-  return inside / total;
+  return in_fp32 / total;
 }
 
 }  // namespace amp_regress

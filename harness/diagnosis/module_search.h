@@ -12,8 +12,9 @@ namespace amp_regress {
 std::vector<std::string> modules_that_cure(const Evidence& evidence,
                                            const std::optional<Fault>& fault, Trials& trials);
 
-/// The share of the forward pass's multiply-adds that lies in these modules.
+/// The share of the forward pass's multiply-adds that keeping these modules in fp32 costs: their
+/// own, and without autocast also those of the layers that follow their input's type.
 std::optional<double> multiply_add_share(const std::vector<std::string>& chosen,
-                                         const std::vector<ModuleWork>& modules);
+                                         const Evidence& evidence, const Subject& subject);
 
 }  // namespace amp_regress

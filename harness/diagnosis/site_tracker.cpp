@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "harness/device/tensor_elements.h"
 #include "harness/diagnosis/tensor_facts.h"
 
 namespace amp_regress {
@@ -79,7 +80,11 @@ void SiteTracker::note(const ObservedOp& op) {
                               std::ranges::any_of(op.inputs(), is_differentiated);
     phase_ = builds_graph ? Phase::forward : Phase::update;
   }
-  if (phase_ == Phase::forward) modules_[module()].multiply_adds += op.multiply_adds();
+  const double work = phase_ == Phase::forward ? op.multiply_adds() : 0;
+  if (work == 0) return;
+  modules_[module()].multiply_adds += work;
+  if (is_low_precision(op.inputs()[1].tensor.scalar_type()))
+    modules_[module()].in_low_precision += work;
 }
 
 std::size_t SiteTracker::module() const {

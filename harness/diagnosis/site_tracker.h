@@ -19,6 +19,7 @@ namespace amp_regress {
 struct ModuleWork {
   std::string path;
   double multiply_adds = 0;
+  double in_low_precision = 0;  ///< Those of them in fp16 or bf16.
 };
 
 /// Knows the step, the phase and the module of the op that is running.

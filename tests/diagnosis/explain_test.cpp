@@ -122,6 +122,24 @@ TEST(Explain, GivesTheShareOfMultiplyAddsThatAFixKeepsInFp32) {
   EXPECT_DOUBLE_EQ(explanation.fixes.at(0).multiply_add_share.value(), 1.0 / 3);
 }
 
+TEST(Explain, TheShareIncludesLayersThatFollowTheirInputsType) {
+  const auto cast_by_hand = [](Task& task) {
+    Random random(0);
+    const auto network = std::make_shared<models::Sequential>(std::vector<models::LayerPointer>{
+        std::make_shared<Planted>(up_and_down),
+        std::make_shared<models::Conv2d>(models::Conv2dOptions{.inputs = 2, .outputs = 2},
+                                         random)});
+    task.model = network;
+    task.loss = [network](const MicroBatch& batch) {
+      const at::Tensor images = batch.random.normal({4, 2, 4, 4}).to(batch.dtype);
+      return 1 + network->forward(images).to(at::kFloat).square().mean();
+    };
+  };
+  const Fix fix = Regression{.edit = cast_by_hand}.explained().fixes.at(0);
+  EXPECT_THAT(fix.modules, ElementsAre("0"));
+  EXPECT_EQ(fix.multiply_add_share, 1);
+}
+
 TEST(Explain, ASwallowedOverflowIsAFaultOfAHealthyRun) {
   const Function gate = [](const at::Tensor& x) { return x * (x.detach().abs() * 1e5).tanh(); };
   const Explanation explanation = Regression{.plants = {gate}}.explained();

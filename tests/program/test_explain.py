@@ -1,0 +1,77 @@
+import json
+
+CONVOLUTION = "conv_overflow/emu_gtx1660/fp16/none/dynamic"
+ECT = "ect_loss_nan/emu_a100/fp16/none"
+
+
+def explained(program, arguments):
+    output = program(f"explain {arguments} --out out")
+    return output, json.loads((program.folder / "out/explain.json").read_text())
+
+
+def test_prints_one_screen_and_writes_the_documented_file(amp):
+    output, document = explained(amp, CONVOLUTION)
+    assert len(output.stdout.splitlines()) <= 40
+    assert "emulated" in output.stdout.splitlines()[0]
+    assert "Where: step 0, forward, decoder.conv, aten::convolution" in output.stdout
+    assert "explain: 6 steps of bf16" in output.stderr
+    assert (document["format_version"], document["id"]) == (1, CONVOLUTION)
+    assert (document["outcome"], document["cause"]) == ("nonfinite_loss", "running_sum_overflow")
+    fault = document["first_fault"]
+    place = [fault[key] for key in ("step", "phase", "module", "op")]
+    assert place == [0, "forward", "decoder.conv", "aten::convolution"]
+    assert abs(fault["reference"]) < fault["limit"] == 65504
+    assert {fix["outcome"] for fix in document["fixes"]} == {"healthy"}
+    assert document["fixes"][0]["modules"] == ["decoder.conv"]
+
+
+def test_a_healthy_ect_run_shows_its_margin_shrinking_stage_by_stage(amp):
+    _, document = explained(amp, f"{ECT}/dynamic")
+    assert (document["outcome"], document["first_fault"], document["fixes"]) == (
+        "healthy",
+        None,
+        [],
+    )
+    periods = document["headroom"]["periods"]
+    assert [period["first_step"] for period in periods] == list(range(0, 250, 25))
+    # r is 0 for most noise levels in the first stage. From then on, each stage halves t - r.
+    bits = [period["backward_bits"] for period in periods[1:]]
+    assert bits == sorted(bits, reverse=True)
+    assert 6 < bits[0] - bits[-1] < 10
+
+
+def test_starts_from_a_checkpoint_and_counts_steps_from_the_start_of_training(suite):
+    cell = "small/emu_a100/fp16/none/static"
+    suite(f"run {cell} --steps 8 --save state.safetensors")
+    _, document = explained(suite, f"{cell} --resume state.safetensors --loss-scale 1e7")
+    assert (document["cause"], document["first_fault"]["step"]) == ("scale_too_high", 8)
+    assert {fix["verified_steps"] for fix in document["fixes"]} == {12}
+
+    refused = suite(f"explain {cell} --resume state.safetensors --steps 8", status=2)
+    assert "state.safetensors: already at step 8" in refused.stderr
+
+
+def test_a_checkpoint_from_after_the_damage_is_called_that(suite):
+    cell = "small/emu_a100/fp16/none/static"
+    suite(f"run {cell} --steps 1 --loss-scale 1e7 --save state.safetensors")
+    output, document = explained(suite, f"{cell} --resume state.safetensors")
+    assert (document["cause"], document["fixes"]) == ("nonfinite_state", [])
+    assert "earlier checkpoint" in output.stdout
+
+
+def test_an_error_of_no_known_kind_is_quoted(suite):
+    _, document = explained(suite, "throws/emu_a100/fp16/none/off")
+    assert (document["outcome"], document["cause"]) == ("error", "unknown")
+    assert 'a <bad> "thing"' in document["reason"]
+
+
+def test_names_what_was_not_emulated(suite):
+    output, _ = explained(suite, "recurrent/emu_a100/fp16/none/off")
+    assert "NOT EMULATED, so not computed as on the GPU: aten::rnn_tanh" in output.stdout
+
+
+def test_fails_only_when_it_could_not_analyse_the_cell(suite):
+    assert "crashed" in suite("explain crashes/emu_a100/fp16/none/off", status=1).stderr
+    assert "the nearest are" in suite("explain smal/emu_a100/fp16/none/off", status=2).stderr
+    missing = suite("explain small/emu_a100/fp16/none/off --resume absent", status=2)
+    assert "absent" in missing.stderr
