@@ -50,11 +50,11 @@ State copy_of_weights(const State& state) {
 
 std::optional<Fault> first_nonfinite_in(const State& state, int step) {
   for (const auto& [name, tensor] : state) {
-    if (!is_watchable(tensor)) continue;
+    const bool is_model = name.starts_with("model.");
+    if (!is_watchable(tensor) || !(is_model || name.starts_with("optimizer."))) continue;
     const ValueRange range = range_of(tensor);
     // A buffer may be a mask, or a running minimum that starts at infinity.
     if ((is_buffer(name, tensor) ? range.nans : range.nonfinite()) == 0) continue;
-    const bool is_model = name.starts_with("model.");
     return Fault{.site = {.step = step,
                           .phase = is_model ? Phase::forward : Phase::update,
                           .module = module_of_state(name)},

@@ -3,6 +3,7 @@
 #include "harness/diagnosis/module_search.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <ranges>
 #include <set>
@@ -125,20 +126,33 @@ int bisect(int low, int high, auto passes) {
                                        [&](int n) { return n != high && !passes(n); });
 }
 
-Paths pruned(Paths modules, double work_per_run, auto passes) {
-  if (static_cast<double>(modules.size()) * work_per_run > pruning_work_limit) return modules;
-  for (const std::string& module : Paths(modules)) {
+double work_per_step(const Evidence& evidence) {
+  double total = 0;
+  for (const ModuleWork& module : evidence.modules) total += module.multiply_adds;
+  return work_of_any_step + total / std::max(1.0, static_cast<double>(evidence.trace.steps.size()));
+}
+
+double work_in(const std::string& outer, const Evidence& evidence) {
+  double work = 0;
+  for (const ModuleWork& module : evidence.modules) {
+    if (is_within(module.path, outer)) work += module.multiply_adds;
+  }
+  return work;
+}
+
+// Where either of two modules would do, the costlier goes.
+Paths pruned(Paths modules, const Evidence& evidence, int steps, auto passes) {
+  const double work = static_cast<double>(modules.size()) * steps * work_per_step(evidence);
+  if (work > pruning_work_limit) return modules;
+  Paths by_work = modules;
+  std::ranges::stable_sort(by_work, std::greater(),
+                           [&](const auto& path) { return work_in(path, evidence); });
+  for (const std::string& module : by_work) {
     Paths others = modules;
     std::erase(others, module);
     if (passes(others)) modules = others;
   }
   return modules;
-}
-
-double work_per_step(const Evidence& evidence) {
-  double total = 0;
-  for (const ModuleWork& module : evidence.modules) total += module.multiply_adds;
-  return work_of_any_step + total / std::max(1.0, static_cast<double>(evidence.trace.steps.size()));
 }
 
 }  // namespace
@@ -155,8 +169,9 @@ std::vector<std::string> modules_that_cure(const Evidence& evidence,
   const int end = bisect(1, size, [&](int n) { return screen.passes(tree.stretch(0, n)); });
   const int begin =
       end - bisect(1, end, [&](int n) { return screen.passes(tree.stretch(end - n, end)); });
-  const double work = work_per_step(evidence);
-  Paths fewest = pruned(tree.stretch(begin, end), work * screen.steps(),
+  // A layer in fp32 hands fp32 on, so the op at fault may lie in the cheap module after it.
+  const bool next_is_free = end < size && work_in(tree.stretch(end, end + 1).at(0), evidence) == 0;
+  Paths fewest = pruned(tree.stretch(begin, end + (next_is_free ? 1 : 0)), evidence, screen.steps(),
                         [&](const Paths& paths) { return screen.passes(paths); });
   if (screen.cures(fewest)) return fewest;
 
@@ -173,7 +188,7 @@ std::vector<std::string> modules_that_cure(const Evidence& evidence,
     too_few = enough;
   }
   enough = bisect(too_few + 1, enough, [&](int units) { return screen.cures(grown(units)); });
-  return pruned(grown(enough), work * trials.subject().steps,
+  return pruned(grown(enough), evidence, trials.subject().steps,
                 [&](const Paths& paths) { return screen.cures(paths); });
 }
 

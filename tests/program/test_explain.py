@@ -56,7 +56,7 @@ def test_a_checkpoint_from_after_the_damage_is_called_that(suite):
     suite(f"run {cell} --steps 1 --loss-scale 1e7 --save state.safetensors")
     output, document = explained(suite, f"{cell} --resume state.safetensors")
     assert (document["cause"], document["fixes"]) == ("nonfinite_state", [])
-    assert "earlier checkpoint" in output.stdout
+    assert "model.0.bias was not finite before the first step" in output.stdout
 
 
 def test_an_error_of_no_known_kind_is_quoted(suite):
