@@ -169,18 +169,19 @@ std::vector<std::string> modules_that_cure(const Evidence& evidence,
   const int end = bisect(1, size, [&](int n) { return screen.passes(tree.stretch(0, n)); });
   const int begin =
       end - bisect(1, end, [&](int n) { return screen.passes(tree.stretch(end - n, end)); });
-  // A layer in fp32 hands fp32 on, so the op at fault may lie in the cheap module after it.
-  const bool next_is_free = end < size && work_in(tree.stretch(end, end + 1).at(0), evidence) == 0;
-  Paths fewest = pruned(tree.stretch(begin, end + (next_is_free ? 1 : 0)), evidence, screen.steps(),
+  // Later steps may need more than the first one that failed. Whole runs are dear, so the stretch
+  // then grows by a thirty-second of the model at a time.
+  const int unit = std::max(1, size / 32);
+  const auto grown = [&](int units) {
+    int last = std::min(size, end + units * unit);
+    // A layer in fp32 hands fp32 on, so the op at fault may lie in the cheap module after it.
+    if (last < size && work_in(tree.stretch(last, last + 1).at(0), evidence) == 0) ++last;
+    return tree.stretch(std::max(0, begin - units * unit), last);
+  };
+  Paths fewest = pruned(grown(0), evidence, screen.steps(),
                         [&](const Paths& paths) { return screen.passes(paths); });
   if (screen.cures(fewest)) return fewest;
 
-  // Later steps need more than the first one that failed. Whole runs are dear, so the stretch grows
-  // by a thirty-second of the model at a time.
-  const int unit = std::max(1, size / 32);
-  const auto grown = [&](int units) {
-    return tree.stretch(std::max(0, begin - units * unit), std::min(size, end + units * unit));
-  };
   int too_few = -1;
   int enough = 0;
   for (; !screen.cures(grown(enough)); enough = 2 * enough + 1) {

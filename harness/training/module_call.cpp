@@ -14,7 +14,8 @@ ModuleCall::ModuleCall(const torch::nn::Module& module) {
 }
 
 at::Tensor ModuleCall::input(const at::Tensor& tensor) const {
-  return handling_.in_fp32 && tensor.is_floating_point() ? tensor.to(at::kFloat) : tensor;
+  return handling_.in_fp32 && tensor.defined() && tensor.is_floating_point() ? tensor.to(at::kFloat)
+                                                                             : tensor;
 }
 
 ModuleListener::ModuleListener(Callback on_call)

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <type_traits>
 
 namespace amp_regress {
 
@@ -27,6 +28,21 @@ class ModuleCall {
  private:
   Handling handling_;
 };
+
+/// `module->forward(inputs...)` inside a ModuleCall, for a module that has none of its own, such as
+/// those of torch::nn.
+template <typename ModulePointer, typename... Inputs>
+auto call(ModulePointer& module, const Inputs&... inputs) {
+  const ModuleCall scope(*module);
+  const auto pass = [&]<typename Input>(const Input& input) {
+    if constexpr (std::is_same_v<Input, at::Tensor>) {
+      return scope.input(input);
+    } else {
+      return std::cref(input);
+    }
+  };
+  return module->forward(pass(inputs)...);
+}
 
 /// While one lives, it hears of this thread's module calls.
 class ModuleListener {
