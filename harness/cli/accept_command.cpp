@@ -1,14 +1,15 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <chrono>
 #include <iostream>
 #include <set>
 
 #include "harness/cli/commands.h"
 #include "harness/io/files.h"
 #include "harness/io/input_error.h"
-#include "harness/report/console.h"
 #include "harness/report/output_folder.h"
+#include "harness/report/wording.h"
 #include "harness/suite/cell_training.h"
 #include "harness/suite/cells.h"
 #include "harness/trace/comparison.h"
@@ -133,7 +134,8 @@ class Acceptance {
 }  // namespace
 
 int accept_goldens(const Options& options, const SuiteOptions& suite) {
-  const std::vector<Cell> cells = select_cells(options.selection);
+  const auto start = std::chrono::steady_clock::now();
+  const auto [cells, plan] = chosen_cells(options);
   prepare_folder(suite.golden_folder);
   if (options.out) prepare_folder(*options.out);
   warn_of_orphaned_goldens(suite.golden_folder);
@@ -141,15 +143,15 @@ int accept_goldens(const Options& options, const SuiteOptions& suite) {
   stop_pools_on_signals();
   SuiteRun run(cells, suite);
   Acceptance acceptance(run);
-  RunReport report;
+  RunReport report = empty_report(options, plan);
   for (const Cell& cell : cells) {
     std::optional<Verdict> verdict = run.verdict_without_golden(cell);
     report.interrupted = report.interrupted || !verdict;
-    if (!verdict) continue;
-    acceptance.consider(cell, *verdict);
-    add_verdict(report, cell, std::move(*verdict));
+    if (verdict) acceptance.consider(cell, *verdict);
+    add_verdict(report, cell, verdict.value_or(skipped(cell, std::string(interrupted_reason))));
   }
   acceptance.write_all();
+  finish_report(report, start);
   if (options.out) write_output_folder(*options.out, report);
   return acceptance.refused_any() ? exit_failed : exit_passed;
 }

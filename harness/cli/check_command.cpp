@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -7,8 +5,6 @@
 
 #include "harness/cli/commands.h"
 #include "harness/io/files.h"
-#include "harness/report/console.h"
-#include "harness/report/output_folder.h"
 #include "harness/suite/cells.h"
 
 namespace amp_regress {
@@ -30,33 +26,26 @@ int exit_status_of(const RunReport& report) {
 
 int check_cells(const Options& options, const SuiteOptions& suite) {
   const auto start = std::chrono::steady_clock::now();
-  const std::vector<Cell> cells = select_cells(options.selection);
+  const auto [cells, plan] = chosen_cells(options);
   if (options.out) prepare_folder(*options.out);
   if (!options.seed) warn_of_orphaned_goldens(suite.golden_folder);
 
-  if (std::ranges::none_of(cells, [](const Cell& cell) { return skip_reason(cell).empty(); })) {
-    warn("every selected cell is skipped, so nothing is checked");
+  if (!cells.empty() &&
+      std::ranges::none_of(cells, [](const Cell& cell) { return skip_reason(cell).empty(); })) {
+    warn(options.shard ? "every cell of this shard is skipped"
+                       : "every selected cell is skipped, so nothing is checked");
   }
 
   stop_pools_on_signals();
   SuiteRun run(cells, suite);
-  RunReport report{.seed = options.seed};
+  RunReport report = empty_report(options, plan);
   for (const Cell& cell : cells) {
     std::optional<Verdict> verdict = run.verdict(cell);
     report.interrupted = report.interrupted || !verdict;
-    add_verdict(report, cell, verdict.value_or(skipped(cell, "interrupted before it finished")));
+    add_verdict(report, cell, verdict.value_or(skipped(cell, std::string(interrupted_reason))));
   }
-  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-
-  // The files come first, in case nobody is reading the pipe any more, but an error waits.
-  std::exception_ptr write_error;
-  try {
-    if (options.out) write_output_folder(*options.out, report);
-  } catch (const std::exception&) {
-    write_error = std::current_exception();
-  }
-  print_report(std::cout, report, style_for(STDOUT_FILENO));
-  if (write_error) std::rethrow_exception(write_error);
+  finish_report(report, start);
+  publish(report, options);
   return exit_status_of(report);
 }
 

@@ -18,8 +18,8 @@ namespace {
 
 constexpr int exit_after_signal = 128;  // Plus the signal's number, as a shell reports it.
 
-int list_cells(const Selection& selection) {
-  for (const Cell& cell : select_cells(selection)) std::cout << cell.name().id() << '\n';
+int list_cells(const Options& options) {
+  for (const Cell& cell : chosen_cells(options).cells) std::cout << cell.name().id() << '\n';
   return exit_passed;
 }
 
@@ -29,7 +29,7 @@ int run_command(const Options& options, const std::filesystem::path& default_gol
     case Command::check:
       return check_cells(options, suite);
     case Command::list:
-      return list_cells(options.selection);
+      return list_cells(options);
     case Command::accept:
       return accept_goldens(options, suite);
     case Command::run:
@@ -37,6 +37,8 @@ int run_command(const Options& options, const std::filesystem::path& default_gol
     case Command::diff:
       return print_folder_diff(std::cout, options.folders[0], options.folders[1]) ? exit_failed
                                                                                   : exit_passed;
+    case Command::report:
+      return merge_reports(options);
     case Command::explain:
       return explain_one_cell(options);
     case Command::devices:

@@ -6,7 +6,7 @@
 
 #include "harness/cli/commands.h"
 #include "harness/io/input_error.h"
-#include "harness/report/console.h"
+#include "harness/report/wording.h"
 #include "harness/suite/worker.h"
 
 namespace amp_regress {
@@ -49,7 +49,7 @@ class CellTest : public testing::Test {
     RecordProperty("emulated", verdict.emulated ? "true" : "false");
     for (const std::string& note : verdict.notes) std::cout << note << '\n';
     if (verdict.trace && !verdict.trace->unemulated_ops.empty()) {
-      std::cout << unemulated_ops_text(*verdict.trace) << '\n';
+      std::cout << unemulated_ops_text(verdict.trace->unemulated_ops) << '\n';
     }
     if (verdict.status == Status::fail)
       FAIL() << verdict.name.id() << '\n' << failure_text(verdict);
@@ -70,6 +70,10 @@ int run_tests(int argc, char** argv) {
   if (options->out || options->command != Command::check) {
     throw InputError(
         "scenario_tests takes no command or --out; use --gtest_output, or amp_regress");
+  }
+  if (options->shard) {
+    throw InputError(
+        "scenario_tests takes no --shard; set GTEST_TOTAL_SHARDS and GTEST_SHARD_INDEX");
   }
 
   auto* const selected = new SelectedCells(suite_options(*options, AMP_REGRESS_GOLDEN_FOLDER));

@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <charconv>
 #include <map>
 
 #include "harness/io/input_error.h"
+#include "harness/io/names.h"
 
 namespace amp_regress {
 namespace {
@@ -19,6 +21,8 @@ Examples:
   amp_regress run ect_loss_nan/emu_a100/fp16/none/static --steps 100 --save ect.safetensors
   amp_regress explain conv_overflow/emu_gtx1660/fp16/none/dynamic
   amp_regress accept --filter 'ect_loss_nan/*' --emulate all
+  amp_regress --all --shard 1/4 --out shards/1
+  amp_regress report shards/* --out merged
 
 Exit status: 0 when all passed, 1 when a cell or a comparison failed, 2 for a bad call or bad input.)";
 
@@ -50,6 +54,41 @@ CLI::Option* add_path(CLI::App& app, const std::string& name, Target& target, co
   return app.add_option_function<std::string>(name, read, help)->type_name(type);
 }
 
+Shard parse_shard(const std::string& text) {
+  std::vector<int> numbers;
+  for (const std::string& part : split(text, '/')) {
+    int number = 0;
+    const char* const end = part.data() + part.size();
+    numbers.push_back(std::from_chars(part.data(), end, number).ptr == end ? number : 0);
+  }
+  if (numbers.size() != 2 || numbers[0] < 1 || numbers[0] > numbers[1] ||
+      numbers[1] > shard_limit) {
+    throw InputError(
+        fmt::format("--shard takes I/N, such as 1/4, with I from 1 to N and N up to {}, not \"{}\"",
+                    shard_limit, text));
+  }
+  return {.index = numbers[0], .count = numbers[1]};
+}
+
+// An empty list is refused: a script's unset variable must not switch the check off.
+std::vector<std::string> parse_devices(const std::vector<std::string>& lists) {
+  std::vector<std::string> devices;
+  for (std::string list : lists) {
+    std::ranges::replace(list, ' ', ',');
+    for (const std::string& name : split(list, ',')) {
+      if (name.empty()) continue;
+      if (!is_plain_name(name)) {
+        throw InputError(fmt::format(
+            "--require takes devices as cells name them, such as cuda_h100,emu_a100, not \"{}\"",
+            name));
+      }
+      devices.push_back(name);
+    }
+  }
+  if (devices.empty()) throw InputError("--require needs a device, but got none");
+  return devices;
+}
+
 void add_common_options(CLI::App& app, Options& options) {
   CLI::Option* const all = app.add_flag("--all")->description("Select every cell");
   app.add_option("--filter", options.selection.globs,
@@ -64,13 +103,17 @@ void add_common_options(CLI::App& app, Options& options) {
       ->allow_extra_args(false);
   app.add_option("--device", options.selection.device, "auto, or cuda[:N] to insist on a real GPU")
       ->type_name("DEVICE");
+  app.add_option_function<std::string>(
+         "--shard", [&options](const std::string& text) { options.shard = parse_shard(text); },
+         "Take part I of the selection, split N ways by cost; I counts from 1")
+      ->type_name("I/N");
   add_number<std::uint64_t>(app, "--seed", options.seed, 0, UINT64_MAX,
                             "Use another seed, and judge outcomes alone");
   add_number(app, "--jobs", options.pool.jobs, 1, 4096,
              "Worker processes; by default one per core");
   add_number(app, "--timeout", options.pool.timeout, 0.1, 1e9,
              "Seconds without a step after which a cell has hung; 300 by default");
-  add_path(app, "--out", options.out, "DIR", "Write results.json and the traces here");
+  add_path(app, "--out", options.out, "DIR", "Write the results, reports and traces here");
   add_path(app, "--golden", options.golden, "DIR", "Where the goldens are");
   app.add_flag("--tolerant", options.tolerant,
                "Compare with goldens as if they came from another environment");
@@ -106,6 +149,20 @@ std::map<CLI::App*, Command> add_commands(CLI::App& app, Options& options) {
   CLI::App* const diff = app.add_subcommand("diff", "Show where two output folders first differ");
   diff->add_option("folders", options.folders, "A and B")->expected(2)->required();
 
+  CLI::App* const report = app.add_subcommand("report", "Merge output folders into one report");
+  report->add_option("folders", options.folders, "What --out wrote")->type_name("DIR")->required();
+  add_path(*report, "--baseline", options.baseline, "DIR",
+           "Put first what changed since this output folder");
+  report
+      ->add_option_function<std::vector<std::string>>(
+          "--require",
+          [&options](const std::vector<std::string>& lists) {
+            options.required_devices = parse_devices(lists);
+          },
+          "Fail unless each of these sent results: cuda_h100,emu_a100,...")
+      ->type_name("DEVICES")
+      ->allow_extra_args(false);
+
   CLI::App* const calibrate =
       app.add_subcommand("calibrate", "Check the emulator against captured dot products");
   CLI::App* const what = calibrate->add_option_group("what to do")->require_option(1);
@@ -119,6 +176,7 @@ std::map<CLI::App*, Command> add_commands(CLI::App& app, Options& options) {
           {run, Command::run},
           {explain, Command::explain},
           {diff, Command::diff},
+          {report, Command::report},
           {calibrate, Command::calibrate}};
 }
 
@@ -126,11 +184,15 @@ std::map<CLI::App*, Command> add_commands(CLI::App& app, Options& options) {
 void refuse_misplaced_options(const CLI::App& app, const std::string& command) {
   static const std::map<std::string, std::vector<std::string>> misplaced{
       {"accept", {"--seed", "--tolerant", "--rounding-variant", "--trace-ops"}},
-      {"run", {"--all", "--filter", "--tolerant"}},
-      {"explain", {"--all", "--filter", "--tolerant", "--rounding-variant", "--trace-ops"}},
-      {"devices", {"--all", "--filter", "--emulate", "--seed", "--out"}},
-      {"diff", {"--all", "--filter", "--emulate", "--seed", "--tolerant", "--out"}},
-      {"calibrate", {"--all", "--filter", "--emulate", "--seed", "--out"}}};
+      {"run", {"--all", "--filter", "--shard", "--tolerant"}},
+      {"explain",
+       {"--all", "--filter", "--shard", "--tolerant", "--rounding-variant", "--trace-ops"}},
+      {"devices", {"--all", "--filter", "--shard", "--emulate", "--seed", "--out"}},
+      {"diff", {"--all", "--filter", "--shard", "--emulate", "--seed", "--tolerant", "--out"}},
+      {"report",
+       {"--all", "--filter", "--shard", "--emulate", "--device", "--seed", "--golden", "--tolerant",
+        "--rounding-variant", "--trace-ops"}},
+      {"calibrate", {"--all", "--filter", "--shard", "--emulate", "--seed", "--out"}}};
   const auto found = misplaced.find(command);
   if (found == misplaced.end()) return;
   for (const std::string& option : found->second) {

@@ -5,17 +5,29 @@
 #include <string>
 #include <vector>
 
+#include "harness/report/run_report.h"
 #include "harness/suite/selection.h"
 #include "harness/suite/worker_pool.h"
 
 namespace amp_regress {
 
-enum class Command : std::uint8_t { check, list, accept, run, explain, diff, devices, calibrate };
+enum class Command : std::uint8_t {
+  check,
+  list,
+  accept,
+  run,
+  explain,
+  diff,
+  report,
+  devices,
+  calibrate
+};
 
 /// The command line.
 struct Options {
   Command command = Command::check;
   Selection selection;
+  std::optional<Shard> shard;
   PoolOptions pool;
   std::optional<std::uint64_t> seed;
   std::optional<std::string> out;
@@ -31,8 +43,12 @@ struct Options {
   std::string save;  ///< calibrate too
   std::string resume;
 
-  std::vector<std::string> folders;  ///< diff
+  std::vector<std::string> folders;  ///< diff and report
   std::string against;               ///< calibrate
+
+  // report
+  std::optional<std::string> baseline;
+  std::vector<std::string> required_devices;
 };
 
 /// Prints help or the version and returns nothing where that is all that was asked for. Throws

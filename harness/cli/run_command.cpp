@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <iostream>
 
@@ -9,8 +10,9 @@
 #include "harness/io/digest.h"
 #include "harness/io/files.h"
 #include "harness/io/input_error.h"
-#include "harness/report/console.h"
+#include "harness/io/names.h"
 #include "harness/report/output_folder.h"
+#include "harness/report/wording.h"
 #include "harness/suite/cells.h"
 
 namespace amp_regress {
@@ -41,13 +43,27 @@ void print_run(const Verdict& verdict, const Trace& trace, Outcome outcome) {
                            verdict.emulated ? "emulated" : "real GPU");
   print_steps(trace);
   std::vector<std::string> remarks = verdict.notes;
-  remarks.push_back(unemulated_ops_text(trace));
+  remarks.push_back(unemulated_ops_text(trace.unemulated_ops));
   remarks.push_back(trace.error.value_or(""));
   for (const std::string& remark : remarks) {
     if (!remark.empty()) std::cout << remark << '\n';
   }
   std::cout << fmt::format("{}: {} steps, {} skipped, digest {}\n", name_of(outcome),
                            trace.steps.size(), skipped_steps(trace), to_hex(digest_of(trace)));
+}
+
+// Without --save, so that trying it replaces no checkpoint.
+std::string command_for(const Options& options) {
+  std::string command = "amp_regress run " + options.cell;
+  if (options.selection.device != "auto") command += " --device " + options.selection.device;
+  if (options.seed) command += fmt::format(" --seed {}", *options.seed);
+  if (options.steps) command += fmt::format(" --steps {}", *options.steps);
+  if (options.loss_scale) command += fmt::format(" --loss-scale {}", *options.loss_scale);
+  if (options.rounding_variant != 0) {
+    command += fmt::format(" --rounding-variant {}", options.rounding_variant);
+  }
+  if (!options.resume.empty()) command += " --resume " + shell_quoted(options.resume);
+  return command;
 }
 
 // The control, as long as the run and from its seed. Null if there is none to measure against.
@@ -64,6 +80,7 @@ const Trace* run_control(WorkerPool& pool, const Cell& cell, const Trace& trace)
 }  // namespace
 
 int run_one_cell(const Options& options) {
+  const auto start = std::chrono::steady_clock::now();
   const Cell cell = named_cell(options);
   const Job job = job_from(options, cell);
   if (options.out) prepare_folder(*options.out);
@@ -76,12 +93,15 @@ int run_one_cell(const Options& options) {
   if (result->is_bad_input) throw InputError(result->failure);
   std::ranges::for_each(result->warnings, warn);
   Verdict verdict = unjudged(cell, *result);
+  verdict.command = command_for(options);
   if (result->trace) {
     const Trace& trace = *result->trace;
     Outcome outcome = outcome_of(trace, nullptr);
     const bool is_control = control_of(cell).name().id() == options.cell && options.resume.empty();
     if (outcome == Outcome::healthy && !is_control) {
-      outcome = outcome_of(trace, run_control(pool, cell, trace), cell.scenario->divergence_bound);
+      const Trace* const control = run_control(pool, cell, trace);
+      if (control != nullptr) verdict.control_trace = *control;
+      outcome = outcome_of(trace, control, cell.scenario->divergence_bound);
       if (stopping_signal() != 0) return exit_failed;
     }
     verdict.outcome = outcome;
@@ -90,8 +110,9 @@ int run_one_cell(const Options& options) {
   }
   if (!result->failure.empty()) std::cerr << "amp_regress: " << result->failure << '\n';
 
-  RunReport report{.seed = options.seed};
+  RunReport report = empty_report(options);
   add_verdict(report, cell, verdict);
+  finish_report(report, start);
   if (options.out) write_output_folder(*options.out, report);
   return result->failure.empty() ? exit_passed : exit_failed;
 }

@@ -18,6 +18,8 @@ constexpr std::string_view red = "1;31";
 constexpr std::string_view faint = "2";
 constexpr std::string_view bold = "1";
 
+constexpr std::size_t most_changes = 20;
+
 std::string painted(std::string_view text, std::string_view colour, Style style) {
   return style == Style::plain ? std::string(text) : fmt::format("\x1b[{}m{}\x1b[0m", colour, text);
 }
@@ -84,7 +86,7 @@ std::string matrix_text(const Cells& cells, Style style) {
 
 std::string device_name(const Verdict& cell) { return cell.name.device; }
 
-void print_scenario(std::ostream& out, const Cells& cells, Style style) {
+void print_scenario(std::ostream& out, const RunReport& report, const Cells& cells, Style style) {
   // Devices with the same matrix share one, so that seven GPUs still fit a screen.
   const auto devices = grouped(cells, device_name);
   Cells first_cells;
@@ -109,40 +111,22 @@ void print_scenario(std::ostream& out, const Cells& cells, Style style) {
     const std::string id = cell->name.id().substr(cell->name.scenario.size() + 1);
     if (cell->status == Status::skip) remark("skipped: " + cell->reasons.at(0));
     for (const std::string& note : cell->notes) remark(fmt::format("{}: {}", id, note));
-    if (cell->trace && !cell->trace->unemulated_ops.empty())
-      remark(unemulated_ops_text(*cell->trace));
+    if (const auto summary = summary_of(report, *cell); summary && !summary->unemulated_ops.empty())
+      remark(unemulated_ops_text(summary->unemulated_ops));
   }
   for (const std::string& text : remarks) out << "  " << painted(text, faint, style) << '\n';
 }
 
 std::string closing_text(const RunReport& report) {
-  const auto count = [&](auto matches) { return std::ranges::count_if(report.cells, matches); };
-  const auto with_status = [&](Status status) {
-    return count([&](const Verdict& cell) { return cell.status == status; });
-  };
-  const auto with_golden = [&](Match match) {
-    return count([&](const Verdict& cell) { return cell.golden == match; });
-  };
-  const auto ran = [&](bool emulated) {
-    return count([&](const Verdict& cell) {
-      return cell.status != Status::skip && cell.emulated == emulated;
-    });
-  };
-  const auto version = [&](const std::string& key) {
-    return report.environment.contains(key) ? report.environment.at(key) : "none";
-  };
-  const std::string judged =
-      report.seed ? fmt::format("seed {}: outcomes alone were judged, not goldens or resuming",
-                                *report.seed)
-                  : fmt::format("goldens: {} exact, {} within tolerance, {} mismatched, {} missing",
-                                with_golden(Match::exact), with_golden(Match::within_tolerance),
-                                with_golden(Match::mismatch), with_golden(Match::missing));
-  return fmt::format(
-      "{}\n{}{} passed, {} failed, {} skipped in {:.0f} s; {} real, {} emulated; "
-      "LibTorch {}, cuDNN {}, driver {}\n",
-      judged, report.interrupted ? "INTERRUPTED: " : "", with_status(Status::pass),
-      with_status(Status::fail), with_status(Status::skip), report.seconds, ran(false), ran(true),
-      version("libtorch"), version("cudnn"), version("driver"));
+  std::string alarm;
+  if (!report.problems.empty()) {
+    alarm = fmt::format("FAILED with {}: ", counted(report.problems.size(), "problem"));
+  } else if (report.interrupted) {
+    alarm = "INTERRUPTED: ";
+  }
+  const std::string shard = shard_text(report);
+  return fmt::format("{}{}{}\n{}{}; {}\n", shard, shard.empty() ? "" : "\n", judging_text(report),
+                     alarm, counts_text(report), versions_text(report));
 }
 
 }  // namespace
@@ -155,21 +139,11 @@ Style style_for(int descriptor) {
   return isatty(descriptor) != 0 && !refused ? Style::colour : Style::plain;
 }
 
-std::string failure_text(const Verdict& cell) {
-  std::string text;
-  for (const auto* lines : {&cell.reasons, &cell.next_commands}) {
-    for (const std::string& line : *lines) text += "  " + line + '\n';
-  }
-  return text;
-}
-
-std::string unemulated_ops_text(const Trace& trace) {
-  if (trace.unemulated_ops.empty()) return "";
-  return fmt::format("NOT EMULATED, so not computed as on the GPU: {}",
-                     fmt::join(trace.unemulated_ops, ", "));
-}
-
 void print_report(std::ostream& out, const RunReport& report, Style style) {
+  if (report.baseline) {
+    out << painted("since the baseline", bold, style) << '\n'
+        << changes_text(*report.baseline, most_changes) << '\n';
+  }
   Cells cells;
   for (const Verdict& cell : report.cells) cells.push_back(&cell);
   for (const auto& [scenario, own] :
@@ -179,12 +153,15 @@ void print_report(std::ostream& out, const RunReport& report, Style style) {
       out << "  " << painted(report.sources.at(scenario), faint, style);
     }
     out << '\n';
-    print_scenario(out, own, style);
+    print_scenario(out, report, own, style);
     out << '\n';
   }
   for (const Verdict& cell : report.cells) {
     if (cell.status != Status::fail) continue;
     out << painted("FAIL " + cell.name.id(), red, style) << '\n' << failure_text(cell) << '\n';
+  }
+  for (const Problem& problem : report.problems) {
+    out << painted("PROBLEM", red, style) << ' ' << problem.message << "\n\n";
   }
   out << closing_text(report);
 }

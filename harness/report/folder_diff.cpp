@@ -3,28 +3,36 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <map>
 #include <set>
 
 #include "harness/io/files.h"
-#include "harness/io/input_error.h"
 #include "harness/report/output_folder.h"
 #include "harness/trace/comparison.h"
 #include "harness/trace/op_trace.h"
-#include "harness/trace/trace_file.h"
 
 namespace amp_regress {
 namespace {
 
 namespace fs = std::filesystem;
 
-Trace load_trace(const fs::path& folder, const StoredCell& cell) {
-  const fs::path file = trace_file(folder, cell.name);
-  Trace trace = parse_trace(read_file(file), file.string());
-  if (digest_of(trace) != cell.digest) {
-    throw InputError(
-        fmt::format("{}: from another run than the results.json beside it", file.string()));
+struct StoredCell {
+  CellName name;
+  std::optional<std::uint64_t> digest;  ///< Empty for a cell that left no trace.
+  bool has_op_trace = false;
+  bool was_skipped = false;  ///< On purpose, and not by an interruption.
+};
+
+std::map<std::string, StoredCell> cells_of(const RunReport& report) {
+  std::map<std::string, StoredCell> cells;
+  for (const Verdict& cell : report.cells) {
+    const auto summary = summary_of(report, cell);
+    cells[cell.name.id()] = {.name = cell.name,
+                             .digest = summary ? std::optional(summary->digest) : std::nullopt,
+                             .has_op_trace = cell.has_op_trace,
+                             .was_skipped = cell.status == Status::skip && !was_cut_off(cell)};
   }
-  return trace;
+  return cells;
 }
 
 OpTrace load_op_trace(const fs::path& folder, const StoredCell& cell) {
@@ -39,8 +47,8 @@ std::vector<std::string> differences(const fs::path& folder_a, const StoredCell&
   if (!a.digest && !b.digest)
     return {"neither has a trace, after a crash, a hang or an interruption"};
   if (!a.digest || !b.digest) return {fmt::format("only {} has a trace", a.digest ? "A" : "B")};
-  const Trace trace_a = load_trace(folder_a, a);
-  const Trace trace_b = load_trace(folder_b, b);
+  const Trace trace_a = read_cell_trace(folder_a, a.name, *a.digest);
+  const Trace trace_b = read_cell_trace(folder_b, b.name, *b.digest);
   const auto difference = first_difference(trace_b, trace_a);
   if (!difference) return {};
 
@@ -61,23 +69,24 @@ std::vector<std::string> differences(const fs::path& folder_a, const StoredCell&
 }  // namespace
 
 bool print_folder_diff(std::ostream& out, const fs::path& a, const fs::path& b) {
-  const StoredResults results_a = read_results(a);
-  const StoredResults results_b = read_results(b);
+  const RunReport results_a = read_results(a).report;
+  const RunReport results_b = read_results(b).report;
   const auto changes = changes_between(results_a.environment, results_b.environment);
   out << fmt::format("A: {}\nB: {}\nenvironment: {}\n", a.string(), b.string(),
                      changes.empty() ? "the same" : fmt::to_string(fmt::join(changes, ", ")));
 
+  const auto cells_a = cells_of(results_a);
+  const auto cells_b = cells_of(results_b);
   std::set<std::string> ids;
-  for (const StoredResults* results : {&results_a, &results_b}) {
-    for (const auto& [id, cell] : results->cells) ids.insert(id);
+  for (const auto* cells : {&cells_a, &cells_b}) {
+    for (const auto& [id, cell] : *cells) ids.insert(id);
   }
   int differing = 0;
   for (const std::string& id : ids) {
-    const bool in_a = results_a.cells.contains(id);
+    const bool in_a = cells_a.contains(id);
     const std::vector<std::string> lines =
-        in_a && results_b.cells.contains(id)
-            ? differences(a, results_a.cells.at(id), b, results_b.cells.at(id))
-            : std::vector{fmt::format("only in {}", in_a ? "A" : "B")};
+        in_a && cells_b.contains(id) ? differences(a, cells_a.at(id), b, cells_b.at(id))
+                                     : std::vector{fmt::format("only in {}", in_a ? "A" : "B")};
     if (lines.empty()) continue;
     ++differing;
     out << fmt::format("\nDIFFERS {}\n  {}\n", id, fmt::join(lines, "\n  "));

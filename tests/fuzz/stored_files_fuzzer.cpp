@@ -5,7 +5,12 @@
 #include <string_view>
 
 #include "harness/io/input_error.h"
-#include "harness/report/output_folder.h"
+#include "harness/report/baseline.h"
+#include "harness/report/completeness.h"
+#include "harness/report/html.h"
+#include "harness/report/junit.h"
+#include "harness/report/markdown.h"
+#include "harness/report/results_file.h"
 #include "harness/trace/checkpoint_file.h"
 #include "harness/trace/comparison.h"
 #include "harness/trace/golden.h"
@@ -28,6 +33,16 @@ void read_op_trace(std::string_view text) {
   if (first_differing_op(trace, parse_op_trace(op_trace_text(trace), "again"))) std::abort();
 }
 
+void read_results(std::string_view text) {
+  const RunReport report = parse_results(text, "fuzz").report;
+  const RunReport again = parse_results(results_text(report), "again").report;
+  if (!changes_since(report, again).cells.empty()) std::abort();
+  missing_shards(report.shards);
+  html_text(report);
+  junit_text(report);
+  markdown_text(report);
+}
+
 }  // namespace
 }  // namespace amp_regress
 
@@ -36,8 +51,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   using Reader = void (*)(std::string_view);
   for (const Reader read : std::initializer_list<Reader>{
            read_golden, read_op_trace, [](std::string_view text) { parse_trace(text, "fuzz"); },
-           [](std::string_view text) { parse_results(text, "fuzz"); },
-           [](std::string_view bytes) { parse_checkpoint(bytes, "fuzz"); }}) {
+           read_results, [](std::string_view bytes) { parse_checkpoint(bytes, "fuzz"); }}) {
     try {
       read({reinterpret_cast<const char*>(data), size});
     } catch (const InputError&) {

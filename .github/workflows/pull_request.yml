@@ -1,0 +1,53 @@
+# Hosted runners only: a pull request's code never reaches the machines that have the GPUs.
+name: pull request
+
+on:
+  pull_request:
+  # Pull requests start from the compiler cache that main's runs leave.
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+env:
+  AMP_REGRESS_WERROR: 1
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/hosted
+      - run: ci/test
+      - name: Run the cells
+        if: ${{ !cancelled() }}
+        run: ./amp_regress --all --out out/report
+      - name: Show the summary
+        if: ${{ !cancelled() && hashFiles('out/report/summary.md') != '' }}
+        run: cat out/report/summary.md >>"$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v7
+        if: ${{ !cancelled() }}
+        with:
+          name: report
+          path: out/report
+          overwrite: true
+
+  lint:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/hosted
+        with:
+          compiler-cache: false
+      - run: ci/lint

@@ -1,0 +1,174 @@
+#include "harness/report/html.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <map>
+
+#include "harness/io/digest.h"
+#include "harness/io/json_writer.h"
+#include "harness/report/page_sources.h"
+#include "harness/report/wording.h"
+#include "harness/trace/comparison.h"
+
+namespace amp_regress {
+namespace {
+
+// Holds each value once. Cells share runs, goldens, controls and environments.
+class Pool {
+ public:
+  std::size_t index_of(Json value) {
+    const auto [found, is_new] = indices_.emplace(compact_text(value), values_.size());
+    if (is_new) values_.push_back(std::move(value));
+    return found->second;
+  }
+
+  [[nodiscard]] const Json& values() const { return values_; }
+
+ private:
+  std::map<std::string, std::size_t> indices_;
+  Json values_ = Json::array();
+};
+
+// "0.5 nan 1024*200": a value per step, or with *N for N steps. The page reads a string only when
+// its cell is opened.
+template <typename Value>
+std::string series_text(const Trace& trace, Value StepRecord::* field) {
+  std::vector<std::pair<std::string, int>> runs;
+  for (const StepRecord& step : trace.steps) {
+    const auto value = static_cast<double>(step.*field);
+    std::string word = std::isnan(value) ? "nan" : fmt::format("{:.7g}", value);
+    if (runs.empty() || runs.back().first != word) runs.emplace_back(std::move(word), 0);
+    ++runs.back().second;
+  }
+  std::string text;
+  for (const auto& [word, count] : runs) {
+    text += fmt::format("{}{}", text.empty() ? "" : " ", word);
+    if (count > 1) text += fmt::format("*{}", count);
+  }
+  return text;
+}
+
+class CellWriter {
+ public:
+  explicit CellWriter(const RunReport& report) : report_(report) {}
+
+  // What is empty is left out.
+  Json json_of(const Verdict& cell) {
+    Json entry{{"id", cell.name.id()}, {"state", words_for(state_of(cell)).name}};
+    const auto add_name = [&](const char* key, const auto& value) {
+      if (value) entry[key] = name_of(*value);
+    };
+    add_name("expected", cell.expected);
+    add_name("outcome", cell.outcome);
+    add_name("golden", cell.golden);
+    add_name("resume", cell.resume);
+    const auto add_text = [&](const char* key, const auto& value) {
+      if (!value.empty()) entry[key] = value;
+    };
+    add_text("reasons", cell.reasons);
+    add_text("notes", remarks_on(report_, cell));
+    add_text("command", cell.command);
+    add_text("next", cell.next_commands);
+    add_text("host", cell.host);
+    add_text("uuid", cell.gpu_uuid);
+    if (cell.reproducible) entry["reproducible"] = *cell.reproducible;
+    if (const auto summary = summary_of(report_, cell)) {
+      entry["run"] = shared_.index_of(json_of(*summary, cell));
+    }
+    return entry;
+  }
+
+  [[nodiscard]] const Json& shared() const { return shared_.values(); }
+
+ private:
+  Json json_of(const TraceSummary& summary, const Verdict& cell) {
+    Json run{{"digest", to_hex(summary.digest)},
+             {"steps", summary.steps},
+             {"skipped", summary.skipped_steps},
+             {"badGrad", json_or_null(summary.first_bad_grad_step)},
+             {"badLoss", json_or_null(summary.first_bad_loss_step)}};
+    if (!cell.trace) return run;
+    run["settings"] = shared_.index_of(cell.trace->settings);
+    run["environment"] = shared_.index_of(cell.trace->environment);
+    run["own"] = curves_of(*cell.trace);
+    if (cell.golden_trace) run["golden"] = curves_of(*cell.golden_trace);
+    if (cell.control_trace) run["control"] = curves_of(*cell.control_trace);
+    if (cell.golden_trace && cell.golden == Match::mismatch) {
+      const auto difference = first_difference(*cell.trace, *cell.golden_trace);
+      if (difference) run["leavesGolden"] = difference->step;
+    }
+    return run;
+  }
+
+  std::size_t curves_of(const Trace& trace) {
+    return shared_.index_of({{"loss", series_text(trace, &StepRecord::loss)},
+                             {"norm", series_text(trace, &StepRecord::grad_norm)},
+                             {"scale", series_text(trace, &StepRecord::loss_scale)},
+                             {"skipped", series_text(trace, &StepRecord::skipped)}});
+  }
+
+  const RunReport& report_;
+  Pool shared_;
+};
+
+Json json_of(const BaselineChanges& changes) {
+  Json cells = Json::array();
+  for (const CellChange& change : changes.cells) {
+    cells.push_back(
+        {{"id", change.id}, {"label", label_of(change.kind)}, {"detail", change.detail}});
+  }
+  return {{"environment", changes.environment}, {"cells", std::move(cells)}};
+}
+
+Json page_data(const RunReport& report) {
+  Json data{{"passed", has_passed(report)},
+            {"counts", counts_text(report)},
+            {"facts", Json::array({report.finished, shard_text(report), judging_text(report),
+                                   versions_text(report)})},
+            {"sources", report.sources},
+            {"baseline", report.baseline ? json_of(*report.baseline) : Json()}};
+  for (const char* list : {"states", "devices", "problems", "cells"}) data[list] = Json::array();
+  for (const StateWords& words : state_words) {
+    data["states"].push_back({{"name", words.name}, {"mark", words.mark}, {"label", words.label}});
+  }
+  for (const DeviceColumn& device : devices_of(report)) {
+    data["devices"].push_back({{"name", device.name}, {"emulated", device.emulated}});
+  }
+  for (const Problem& problem : problems_of(report)) data["problems"].push_back(problem.message);
+  CellWriter writer(report);
+  for (const Verdict& cell : report.cells) data["cells"].push_back(writer.json_of(cell));
+  data["shared"] = writer.shared();
+  return data;
+}
+
+// Without a "<", no text can close the script element or open a comment in it.
+std::string script_safe(const std::string& json) {
+  std::string text;
+  for (const char letter : json) {
+    if (letter == '<') {
+      text += "\\u003c";
+    } else {
+      text += letter;
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string html_text(const RunReport& report) {
+  const std::string data = script_safe(compact_text(page_data(report)));
+  std::string page;
+  std::string_view rest = page_html;
+  using Slot = std::pair<std::string_view, std::string_view>;
+  for (const auto& [slot, content] :
+       {Slot{"{{style}}", page_style}, Slot{"{{data}}", data}, Slot{"{{script}}", page_script}}) {
+    const std::size_t place = rest.find(slot);
+    page.append(rest.substr(0, place)).append(content);
+    rest.remove_prefix(place + slot.size());
+  }
+  return page.append(rest);
+}
+
+}  // namespace amp_regress
