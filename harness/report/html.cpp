@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <functional>
+#include <limits>
 #include <map>
 
 #include "harness/io/digest.h"
@@ -32,11 +34,11 @@ class Pool {
 
 // "0.5 nan 1024*200": a value per step, or with *N for N steps. The page reads a string only when
 // its cell is opened.
-template <typename Value>
-std::string series_text(const Trace& trace, Value StepRecord::* field) {
+template <typename Quantity>
+std::string series_text(const Trace& trace, Quantity quantity) {
   std::vector<std::pair<std::string, int>> runs;
   for (const StepRecord& step : trace.steps) {
-    const auto value = static_cast<double>(step.*field);
+    const auto value = static_cast<double>(std::invoke(quantity, step));
     std::string word = std::isnan(value) ? "nan" : fmt::format("{:.7g}", value);
     if (runs.empty() || runs.back().first != word) runs.emplace_back(std::move(word), 0);
     ++runs.back().second;
@@ -91,6 +93,7 @@ class CellWriter {
     if (!cell.trace) return run;
     run["settings"] = shared_.index_of(cell.trace->settings);
     run["environment"] = shared_.index_of(cell.trace->environment);
+    if (!cell.trace->measure.empty()) run["measure"] = cell.trace->measure;
     run["own"] = curves_of(*cell.trace);
     if (cell.golden_trace) run["golden"] = curves_of(*cell.golden_trace);
     if (cell.control_trace) run["control"] = curves_of(*cell.control_trace);
@@ -102,10 +105,16 @@ class CellWriter {
   }
 
   std::size_t curves_of(const Trace& trace) {
-    return shared_.index_of({{"loss", series_text(trace, &StepRecord::loss)},
-                             {"norm", series_text(trace, &StepRecord::grad_norm)},
-                             {"scale", series_text(trace, &StepRecord::loss_scale)},
-                             {"skipped", series_text(trace, &StepRecord::skipped)}});
+    Json curves{{"loss", series_text(trace, &StepRecord::loss)},
+                {"norm", series_text(trace, &StepRecord::grad_norm)},
+                {"scale", series_text(trace, &StepRecord::loss_scale)},
+                {"skipped", series_text(trace, &StepRecord::skipped)}};
+    if (!trace.measure.empty()) {
+      curves["measure"] = series_text(trace, [](const StepRecord& step) {
+        return step.measure.value_or(std::numeric_limits<double>::quiet_NaN());
+      });
+    }
+    return shared_.index_of(std::move(curves));
   }
 
   const RunReport& report_;

@@ -21,5 +21,13 @@ def test_each_kind_of_file_opens(suite, samples):
     assert "first op: op 0 of step 0" in suite(f"diff '{samples}/out' now", status=1).stdout
 
 
+@pytest.mark.parametrize("samples", VERSIONS, ids=lambda folder: folder.name)
+def test_output_folders_can_be_reported(suite, samples):
+    suite(f"report '{samples}/out'")
+    suite(f"report '{samples}/merged' --baseline '{samples}/out' --out out", status=1)
+    assert [p["kind"] for p in suite.results()["problems"]] == ["missing_shard", "missing_device"]
+    assert len(list(suite.folder.glob("out/references/*.json"))) == 2
+
+
 def test_there_are_samples():
     assert VERSIONS

@@ -38,7 +38,7 @@ function plotsOf(run, width) {
                                  input: () => onStep(slider.valueAsNumber) });
   const position = html("output", { for: "step" });
   const quantities = [["loss", "Loss"], ["norm", "Gradient norm"], ["scale", "Loss scale"]];
-  if (run.measure) quantities.push(["measure", run.measure]);
+  if (run.measure) quantities.unshift(["measure", `Judged by: ${run.measure}`]);
   const plots = quantities.map(([key, title]) =>
     plot({ title, lines: linesOf(key), skipped, events, steps, width, isLossScale: key === "scale", onStep }));
   function onStep(step) {
@@ -55,7 +55,9 @@ function plotsOf(run, width) {
 }
 
 function commandBox(label, command) {
-  const code = html("code", {}, command);
+  // A line would break between the dashes and the name of an option.
+  const words = command.split(/(?<= )/);
+  const code = html("code", {}, words.map((word) => html("span", {}, word)));
   const button = html("button", { type: "button", "aria-label": `Copy the command: ${label}` }, "Copy");
   button.addEventListener("click", async () => {
     try {

@@ -39,7 +39,8 @@ function labelFoldButton() {
 }
 
 function stateButton(name, count) {
-  const button = html("button", { type: "button", "data-state": name, "aria-pressed": "false" },
+  const button = html("button", { type: "button", "data-state": name, "aria-pressed": "false",
+                                  class: count === 0 && "none" },
     badgeOf(name), count.toLocaleString("en"));
   button.addEventListener("click", () => {
     if (!chosenStates.delete(name)) chosenStates.add(name);

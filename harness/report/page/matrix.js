@@ -102,7 +102,7 @@ function drawMatrix() {
 // Where the columns are too narrow for words, the marks stand alone.
 function fitMatrix() {
   const room = (byId("main").clientWidth - 300) / view.columns.length;
-  matrix.classList.toggle("compact", room < 116);
+  matrix.classList.toggle("compact", room < 132);
   matrix.classList.toggle("tight", room < 48);
 }
 

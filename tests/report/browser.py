@@ -1,0 +1,44 @@
+"""Headless Chromium, with no network."""
+
+import shutil
+from pathlib import Path
+
+from selenium import webdriver
+
+
+def is_installed() -> bool:
+    return bool(shutil.which("chromium") and shutil.which("chromedriver"))
+
+
+def start() -> webdriver.Chrome:
+    options = webdriver.ChromeOptions()
+    # With both paths given, Selenium downloads nothing.
+    options.binary_location = str(shutil.which("chromium"))
+    service = webdriver.ChromeService(shutil.which("chromedriver"))
+    for argument in (
+        "--headless",
+        "--no-sandbox",  # Chromium's sandbox does not start as root.
+        "--disable-gpu",
+        "--disable-dev-shm-usage",
+        "--disable-background-networking",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ):
+        options.add_argument(argument)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    return webdriver.Chrome(options=options, service=service)
+
+
+def visit(
+    driver: webdriver.Chrome,
+    file: Path,
+    cell: str = "",
+    width: int = 1400,
+    height: int = 900,
+    scheme: str = "light",
+) -> None:
+    size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+    driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
+    driver.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
+    driver.get("about:blank")
+    driver.get(file.as_uri() + (f"#{cell}" if cell else ""))
