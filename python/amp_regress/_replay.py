@@ -63,7 +63,10 @@ class Replay:
         steps = self._document["steps"]
         self._calls = [call for step in steps for call in step["micro_batches"]]
         self._random_states = [decode(call["random"]) for call in self._calls]
-        self._options = [decode(step["options"]) for step in steps for _ in step["micro_batches"]]
+        self._options: list[list[dict[str, Any]]] = []
+        """For each call. The calls of one step share theirs."""
+        for step in steps:
+            self._options += [decode(step["options"])] * len(step["micro_batches"])
         self._defaults = decode(self._state["optimizer"]["defaults"])
         self._notes = notes_on(recording, model)
         self._groups: list[tuple[dict[str, Any], int, set[str]]] = []
@@ -186,21 +189,35 @@ class Replay:
             if members:
                 index = group_of[members[0]]
                 self._groups.append((group, index, self._own_options(optimizer, group, index)))
+        self._leave_zero_rate(optimizer)
         self._set_options(0)
 
     def _own_options(self, optimizer: Optimizer, group: dict[str, Any], index: int) -> set[str]:
         """An argument that has been changed since, such as Adam's eps, may be the user's fix."""
         own = set(_KERNEL_OPTIONS)
+        # OneCycleLR and CyclicLR also move the momentum.
+        scheduled = ("lr", "momentum", "betas") if "max_momentum" in group else ("lr",)
         for key, then in self._options[0][index].items():
             if key in own or key not in optimizer.defaults or isinstance(then, Unrecorded):
                 continue
             now, default = group[key], optimizer.defaults[key]
             has_new_default = not _same(default, self._defaults.get(key, default))
-            is_set_for_group = key != "lr" and not _same(now, default)
+            is_set_for_group = key not in scheduled and not _same(now, default)
             if (has_new_default or is_set_for_group) and not _same(now, then):
                 own.add(key)
                 self._note(f"The optimiser's {key} is {now} here, and was {then}.")
         return own
+
+    def _leave_zero_rate(self, optimizer: Optimizer) -> None:
+        """A run that changes no weight counts as stalled, so no fix could be verified.
+
+        The failure came ahead of the last step's update, and so does not depend on its rate.
+        """
+        last, rate = self._options[-1], optimizer.defaults.get("lr")
+        if rate and all(_same(group.get("lr", rate), 0) for group in last):
+            for group in last:
+                group["lr"] = rate
+            self._note(f"The failing step had a learning rate of 0, and the replay uses {rate}.")
 
     def _set_options(self, call: int) -> None:
         """A schedule had moved them, and the user's starts from the beginning."""

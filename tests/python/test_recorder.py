@@ -133,9 +133,17 @@ def test_a_scale_that_falls_to_one_is_a_collapse(tmp_path, fused):
     assert recording.trace[0]["grad_norm"] == pytest.approx(0.75**0.5)
     assert recording.trace[0]["module_norms"] == {"weight": pytest.approx(0.75**0.5)}
 
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_run_can_go_on_after_it_was_stopped(tmp_path, fused):
+    model, scaler = Root(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0, fused=fused)
+    recorder = Recorder(tmp_path, model, optimizer, scaler, stop=True)
+    with pytest.raises(TrainingStopped):
+        train_on(recorder, model, optimizer, scaler, [torch.full((3,), 1e30).square()])
     scaler.update()
     train_on(recorder, model, optimizer, scaler, [torch.ones(3)])
-    assert optimizer.state[model.weight]["step"] == 2
+    assert model.weight.tolist() == [0.5] * 3
 
 
 def test_a_scaler_that_skips_without_backing_off_is_a_collapse(tmp_path):
