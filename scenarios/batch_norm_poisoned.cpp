@@ -15,14 +15,15 @@ constexpr std::int64_t outlier_step = 10;
 // High enough that the control's running variance forgets the outlier within the run.
 constexpr double momentum = 0.3;
 
-const Guard restore_buffers{
-    .name = "restore_buffers",
-    .change = "restore the model's buffers after a skipped step",
-    .pytorch =
-        "saved = [buffer.clone() for buffer in model.buffers()]  # before the forward pass\n"
-        "if scaler.get_scale() < scale_before_update:\n"
-        "    for buffer, old in zip(model.buffers(), saved):\n"
-        "        buffer.copy_(old)"};
+const Guard restore_buffers{.name = "restore_buffers",
+                            .change = "restore the model's buffers after a skipped step",
+                            .pytorch =
+                                "saved = [buffer.clone() for buffer in model.buffers()]\n"
+                                "scale = scaler.get_scale()\n"
+                                "...  # forward, backward, scaler.step and scaler.update\n"
+                                "if scaler.get_scale() < scale:\n"
+                                "    for buffer, old in zip(model.buffers(), saved):\n"
+                                "        buffer.copy_(old)"};
 
 void restore_buffers_after_skips(Task& task) {
   State buffers;

@@ -21,7 +21,10 @@ constexpr std::int64_t features = 16;
 const Guard divide_first{
     .name = "divide_first",
     .change = "divide the gradients by the number of ranks before summing them",
-    .pytorch = "dist.all_reduce(gradient.half().div_(world_size))"};
+    .pytorch =
+        "compressed = gradient.half().div_(world_size)\n"
+        "dist.all_reduce(compressed)\n"
+        "gradient.copy_(compressed)"};
 
 // Gives each rank its copy of the weights. As in DistributedDataParallel, the gradients are
 // averaged inside the backward pass.
