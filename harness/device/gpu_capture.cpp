@@ -48,14 +48,17 @@ struct Exponents {
 };
 
 // Of the factors. Products reach below the accumulator's subnormals, and sums pass its limit.
-Exponents exponents_for(Kind kind, const Arithmetic& arithmetic) {
+Exponents exponents_for(Kind kind, const Arithmetic& arithmetic, std::mt19937_64& random) {
   const Limits input = limits_of(arithmetic.input);
   const Limits sum = limits_of(arithmetic.accumulator);
   const int lowest = std::max(input.min_exponent - input.fraction_bits,
                               (sum.min_exponent - sum.fraction_bits) / 2 - 4);
   const int highest = std::min(input.max_exponent, sum.max_exponent / 2);
   if (kind == Kind::wide) return {std::max(lowest, -24), std::min(highest - 3, 15)};
-  if (kind == Kind::tiny) return {lowest, lowest + 14};
+  if (kind == Kind::tiny) {  // A narrow window, or one larger product would hide the rest.
+    const int least = lowest + static_cast<int>(random() % 14);
+    return {least, least + 3};
+  }
   if (kind == Kind::huge) return {highest - 3, highest};
   return {-3, 1};
 }
@@ -86,7 +89,7 @@ float special_value(std::mt19937_64& random, Format format) {
 void fill_row(std::span<float> row, Kind kind, const Arithmetic& arithmetic,
               std::mt19937_64& random) {
   const std::size_t terms = row.size() / 2 - 1;
-  const Exponents exponents = exponents_for(kind, arithmetic);
+  const Exponents exponents = exponents_for(kind, arithmetic, random);
   for (float& factor : row.first(2 * terms)) factor = draw(random, arithmetic.input, exponents);
   if (kind == Kind::cancelling) {
     // The sum climbs for one half and comes back in the other, which leaves only its rounding.
