@@ -67,7 +67,6 @@ const Names summing_ops{"_adaptive_avg_pool2d",
                         "linalg_vector_norm",
                         "mean",
                         "nansum",
-
                         "nll_loss2d_backward",
                         "nll_loss_backward",
                         "nll_loss_forward",
@@ -236,6 +235,11 @@ void (*widened_handler(const c10::OperatorHandle& op))(const OpCall&) {
       !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
     return nullptr;  // Its parts come through the hook, as they do outside inference mode.
   }
+  // Such as aten::equal, which is tagged as pointwise. It has nothing to round.
+  const auto is_tensor = [](const c10::Argument& result) {
+    return result.type()->kind() == c10::TypeKind::TensorType;
+  };
+  if (!std::ranges::all_of(op.schema().returns(), is_tensor)) return nullptr;
   const std::string_view name = base_name(op.schema());
   if (name == "native_group_norm") return widen_group_norm;
   if (name == "nll_loss2d_forward") return widen_nll_loss2d;

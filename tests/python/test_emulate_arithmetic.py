@@ -132,3 +132,11 @@ def test_torchscript_is_emulated_too():
         assert expected.dtype == torch.float16
         for _ in range(4):
             torch.testing.assert_close(scripted(a, b), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_pointwise_op_may_return_something_other_than_a_tensor(dtype):
+    x = torch.ones(3, dtype=dtype)
+    with emulate("a100"):
+        assert torch.equal(x, x.clone())
+        assert not x.equal(x + 1)
