@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from amp_regress import _patches, _switched_off
+from amp_regress import _patches, _switched_off, _unsupported
 from amp_regress._errors import UnsupportedError
 
 _DEVICES = ("cuda", "cpu")
@@ -84,18 +84,10 @@ def _checked_entry(original: Callable[..., Any]) -> Callable[..., Any]:
         if _patches.emulating():
             _check_age(region, "autocast")
         elif region.device == "cuda" and (region._enabled or region in _switched_off.wanted):
-            _check_thread_has_gpu()
+            _unsupported.check_thread_has_gpu()
         return original(region)
 
     return enter
-
-
-def _check_thread_has_gpu() -> None:
-    if not torch.cuda.is_available():
-        raise UnsupportedError(
-            "emulate() acts on the thread that enters it, and on another this autocast would "
-            "do nothing. Enter emulate() on this thread too."
-        )
 
 
 @_patches.wrap(GradScaler, "scale")

@@ -65,6 +65,7 @@ class _Event:
 class _Stream(contextlib.nullcontext[None]):
     synchronize = wait_event = wait_stream = _nothing
     query = _always(True)
+    is_capturing = _always(False)
     device = GPU
 
     def record_event(self, event: _Event | None = None) -> _Event:
@@ -133,5 +134,18 @@ _patches.replace(torch.backends.cudnn, is_acceptable=_always(False))
 _patches.wrap_class(torch, "Generator", _generator)
 _patches.wrap_class(torch.cuda, "Event", lambda *_, **__: _Event())
 _patches.wrap_class(torch.cuda, "Stream", lambda *_, **__: _Stream())
+for _kind in (
+    "BFloat16",
+    "Bool",
+    "Byte",
+    "Char",
+    "Double",
+    "Float",
+    "Half",
+    "Int",
+    "Long",
+    "Short",
+):
+    _patches.substitute(torch.cuda, f"{_kind}Tensor", _always(getattr(torch, f"{_kind}Tensor")))
 # Only to have it put back: it remembers the first accelerator that it hears of.
 _patches.substitute(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", lambda x: x)

@@ -3,6 +3,9 @@
 import contextlib
 import threading
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
@@ -84,3 +87,12 @@ def emulate(gpu: str | Gpu, *, rounding_variant: int = 0) -> Emulation:
 def current_emulation() -> Emulation | None:
     """This thread's innermost emulation, if it is in one."""
     return _thread.entered[-1][0] if _thread.entered else None
+
+
+@_patches.wrap(ThreadPoolExecutor, "submit")
+def _submit(
+    original: Callable[..., Any], pool: Any, task: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Libraries load weights in pools. A task ends, whereas a thread might emulate for ever."""
+    emulation = _thread.entered[-1][0]
+    return original(pool, emulation(task), *args, **kwargs)

@@ -160,6 +160,8 @@ def _redirected(function: types.FunctionType, make: Callable[[Any], Any]) -> Ite
     code, defaults = function.__code__, function.__kwdefaults__
     original = types.FunctionType(code, function.__globals__, None, function.__defaults__)
     original.__kwdefaults__ = defaults
+    attributes = function.__dict__
+    function.__dict__ = {"__wrapped__": original, **attributes}
     # In this order the function can be called at every moment, by any thread.
     function.__kwdefaults__ = {**(defaults or {}), "_amp_regress_target": make(original)}
     function.__code__ = _forward.__code__
@@ -168,3 +170,4 @@ def _redirected(function: types.FunctionType, make: Callable[[Any], Any]) -> Ite
     finally:
         function.__code__ = code
         function.__kwdefaults__ = defaults
+        function.__dict__ = attributes

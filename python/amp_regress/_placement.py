@@ -208,6 +208,19 @@ def _describe_saved(original: Callable[..., Any], tensor: torch.Tensor) -> Any:
         return original(tensor)
 
 
+@_patches.wrap(torch.autograd.graph.save_on_cpu, "__init__")
+def _save_unpinned(
+    original: Callable[..., Any], hooks: Any, pin_memory: bool = False, device_type: str = "cuda"
+) -> None:
+    original(hooks, False, device_type)
+
+
+@_patches.wrap(torch.nn.utils.rnn, "_packed_sequence_init_args")
+def _pack(original: Callable[..., Any], data: Any, batch_sizes: Any = None, *args: Any) -> Any:
+    """Its kernel leaves the sizes on the host, and this checks that they are there."""
+    return original(data, _put_on_host(batch_sizes), *args)
+
+
 @_patches.wrap(torch.serialization, "default_restore_location")
 def _restore(original: Callable[..., Any], storage: Any, location: str) -> Any:
     return original(storage, "cpu" if location.startswith("cuda") else location)

@@ -41,16 +41,31 @@ def _start_compiled(original: Callable[..., Any], callback: Any) -> Any:
     return _refuse_compiled if compiler else compiler
 
 
-_patches.replace(
-    torch.cuda,
-    _compile_kernel=_refuse_kernel,
-    # Whatever else reaches for the driver comes through here.
-    _lazy_init=_refuse(
-        "this call needs CUDA itself, and emulate() has only the GPU's arithmetic. "
-        "The traceback shows the call."
-    ),
-    make_graphed_callables=_refuse_graph,
-)
+def check_thread_has_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise UnsupportedError(
+            "emulate() acts on the thread that enters it, and this one has no GPU. "
+            "Enter emulate() on this thread too."
+        )
+
+
+def _start_cuda(original: Callable[[], None]) -> Callable[[], None]:
+    """Whatever else reaches for the driver comes through here."""
+
+    def start() -> None:
+        if _patches.emulating():
+            raise UnsupportedError(
+                "this call needs CUDA itself, and emulate() has only the GPU's arithmetic. "
+                "The traceback shows the call."
+            )
+        check_thread_has_gpu()
+        original()
+
+    return start
+
+
+_patches.substitute(torch.cuda, "_lazy_init", _start_cuda)
+_patches.replace(torch.cuda, _compile_kernel=_refuse_kernel, make_graphed_callables=_refuse_graph)
 _patches.wrap_class(torch.cuda, "CUDAGraph", _refuse_graph)
 _patches.replace(torch.cuda.jiterator._JittedFunction, __call__=_refuse_kernel)
 _patches.replace("triton.runtime.jit:JITFunction", run=_refuse_kernel)

@@ -1,6 +1,7 @@
 """Emulations nest, end cleanly, keep to their thread, and refuse what they cannot do."""
 
 import concurrent.futures
+import multiprocessing.pool
 import sys
 
 import pytest
@@ -82,18 +83,26 @@ def test_emulations_must_end_in_order():
         assert overflows()
 
 
+def test_a_pools_task_runs_in_the_emulation_that_submitted_it():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with emulate("gtx1660"):
+            assert pool.submit(overflows).result()
+            assert pool.submit(lambda: torch.ones(1).cuda().is_cuda).result()
+        assert not pool.submit(overflows).result()
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other thread would have a GPU")
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
-def test_each_thread_has_its_own_emulation():
-    def autocast():
-        with torch.autocast("cuda"):
-            pass
-
-    with concurrent.futures.ThreadPoolExecutor(1) as pool, emulate("a100"):
-        assert not pool.submit(torch.cuda.is_available).result()
-        assert pool.submit(emulate("gtx1660")(overflows)).result()
-        with pytest.raises(UnsupportedError, match="on this thread too"):
-            pool.submit(autocast).result()
+def test_any_other_thread_enters_its_own_emulation():
+    with multiprocessing.pool.ThreadPool(1) as thread, emulate("a100"):
+        assert not thread.apply(torch.cuda.is_available)
+        assert thread.apply(emulate("gtx1660")(overflows))
+        for needs_a_gpu in (
+            lambda: torch.autocast("cuda").__enter__(),
+            lambda: torch.ones(1).cuda(),
+        ):
+            with pytest.raises(UnsupportedError, match="on this thread too"):
+                thread.apply(needs_a_gpu)
         assert "A100" in torch.cuda.get_device_name()
 
 

@@ -48,6 +48,7 @@ def test_the_device_answers_as_the_card_does():
         lambda: torch.ones(2).cpu().to(torch.ones(1).cuda()),
         lambda: torch.ones(2).type("torch.cuda.FloatTensor"),
         lambda: torch.ones(2).type(torch.cuda.FloatTensor),
+        lambda: torch.cuda.FloatTensor([1, 1]),
         lambda: zeros(2, device="cuda") + 1,
         lambda: torch.tensor([1.0, 1.0], device=GPU),
         lambda: torch.as_tensor(torch.ones(2).cpu(), device=torch.cuda.current_device()),
@@ -88,6 +89,16 @@ def test_modules_move_and_keep_their_parameters():
         assert {tensor.device.type for tensor in model.state_dict().values()} == {device}
         assert model[0].weight is weight
     assert torch.nn.DataParallel(model)(torch.randn(3, 2)).is_cuda
+
+
+def test_pytorchs_own_uses_of_the_host():
+    packed = torch.nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2).cuda(), [3, 2])
+    assert (packed.data.is_cuda, packed.batch_sizes.is_cuda) == (True, False)
+    x = torch.ones(2, device="cuda", requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        loss = (x * x).sum()
+    loss.backward()
+    assert x.grad.tolist() == [2, 2]
 
 
 def test_a_file_loads_onto_the_gpu():
