@@ -92,6 +92,12 @@ Emulation::~Emulation() {
 Emulation* Emulation::current() { return innermost; }
 
 Arithmetic Emulation::arithmetic(Operation operation, at::ScalarType type) const {
+  if (operation == Operation::matrix_product && type == at::kHalf &&
+      at::globalContext().allowFP16AccumulationCuBLAS()) {
+    if (const auto in_fp16 = instruction_arithmetic(profile_, Format::fp16, Format::fp16)) {
+      return *in_fp16;
+    }
+  }
   const bool as_tf32 = type == at::kFloat && tf32_is_allowed(operation);
   return arithmetic_for(profile_, operation, as_tf32 ? Format::tf32 : storage_of(type));
 }

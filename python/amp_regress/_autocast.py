@@ -20,13 +20,25 @@ _set_enabled = torch.set_autocast_enabled
 _set_dtype = torch.set_autocast_dtype
 
 
+def _is_in_a_switched_off_region() -> bool:
+    torch.autocast_increment_nesting()
+    is_in_a_region = torch.autocast_decrement_nesting() > 0
+    # An autocast gains this attribute when it is entered.
+    return is_in_a_region and any(hasattr(made, "prev") for made in _switched_off.wanted)
+
+
 @contextlib.contextmanager
-def shared_switch() -> Iterator[None]:
+def shared_switch(outermost: bool) -> Iterator[None]:
     before = {
         device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
         for device in _DEVICES
     }
     enabled, dtype = next((state for state in before.values() if state[0]), before["cuda"])
+    if outermost and not enabled and _is_in_a_switched_off_region():
+        raise UnsupportedError(
+            "this is inside an autocast that PyTorch switched off for want of a GPU. "
+            "Enter emulate() first, and autocast inside it."
+        )
     for device in _DEVICES:
         _set_enabled(device, enabled)
         _set_dtype(device, dtype)

@@ -38,13 +38,14 @@ class Emulation(contextlib.ContextDecorator):
         return sorted(self._unemulated_ops.union(*(core.unemulated_ops() for core in self._open)))
 
     def __enter__(self) -> "Emulation":
+        outermost = not _thread.entered
         with contextlib.ExitStack() as stack:
             core = OpenEmulation(self.gpu, self._rounding_variant)
             self._open.append(core)
             stack.callback(self._close, core)
             stack.enter_context(_patches.applied(self.gpu))
-            stack.enter_context(_autocast.shared_switch())
-            stack.enter_context(_placement.on_gpu(outermost=not _thread.entered))
+            stack.enter_context(_autocast.shared_switch(outermost))
+            stack.enter_context(_placement.on_gpu(outermost))
             # TorchScript's optimiser would fuse ops into kernels of its own.
             stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             _thread.entered.append((self, core, stack.pop_all()))

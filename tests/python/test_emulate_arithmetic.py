@@ -46,6 +46,15 @@ def test_tf32_follows_pytorchs_switches(monkeypatch):
             assert torch.equal(x @ torch.eye(2), x)
 
 
+def test_fp16_sums_follow_pytorchs_switch(monkeypatch):
+    a = torch.tensor([[4e4] * 16 + [-4e4] * 16], dtype=torch.half)
+    b = torch.ones(32, 2, dtype=torch.half)
+    with emulate("a100"):
+        assert (a @ b).eq(0).all()
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+        assert (a @ b).isinf().all()
+
+
 PRODUCTS = {
     "wide": (torch.matmul, (30, 200), (200, 700)),
     "tall": (torch.matmul, (601, 130), (130, 50)),

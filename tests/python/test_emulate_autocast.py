@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from amp_regress import emulate
+from amp_regress import UnsupportedError, emulate
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*is deprecated"),
@@ -151,6 +151,12 @@ def test_objects_made_before_the_context_work_inside_it():
             assert no_scaler.scale(torch.ones(())) == 1
         assert decorated() == torch.float32
         assert scaler.is_enabled() == torch.cuda.is_available()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="autocast would be on")
+def test_an_autocast_around_the_emulation_is_refused():
+    with torch.autocast("cuda"), pytest.raises(UnsupportedError, match="first"), emulate("a100"):
+        pass
 
 
 OLDER_OBJECTS = """
