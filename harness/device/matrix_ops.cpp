@@ -75,7 +75,7 @@ at::Tensor batched_product(const Arithmetic& arithmetic, const at::Tensor& a, co
   const at::Tensor right = vary_order(b, 1);
   at::Tensor sums = at::empty({a.size(0), a.size(1), b.size(2)}, a.options().dtype(at::kFloat));
   if (sums.numel() == 0 || a.size(2) == 0) return sums.zero_();
-  float* const first_sum = sums.mutable_data_ptr<float>();
+  auto* const first_sum = sums.mutable_data_ptr<float>();
   // Threads take whole matrices where there are enough, and else share each one.
   const int threads =
       threads_for(static_cast<double>(sums.numel()) * static_cast<double>(a.size(2)));
