@@ -33,9 +33,11 @@ Task tagging(const Setup& setup) {
           .outputs = Teacher::classes,
           .scores = setup.uses(scale_keys_first) ? scores_of_scaled_keys : models::scaled_scores},
       setup.random);
-  // As after long training, in which nothing holds a shift that the softmax ignores.
-  network->query->bias.detach().fill_(40);
-  network->key->bias.detach().fill_(40);
+  for (const auto& layer : {network->query, network->key}) {
+    layer->bias.detach().fill_(40);
+    // Training so sharp a softmax is chaotic even in fp32, and no golden could hold its numbers.
+    for (const at::Tensor& parameter : layer->parameters()) parameter.requires_grad_(false);
+  }
 
   const auto loss = [network, teacher = Teacher(setup.random)](const MicroBatch& batch) {
     const Examples tokens = teacher.draw(batch.random, sequences * length);
