@@ -53,7 +53,7 @@ def main():
         while (answer := answers.readline()) == "\n":
             parent.sendall(b"\n")
         if not answer:
-            sys.exit(70)
+            os._exit(70)  # At once, so that the socket does not close ahead of the process.
         parent.sendall(json.dumps(with_fault(json.loads(answer), fault)).encode() + b"\n")
 
 

@@ -1,4 +1,11 @@
-"""calibrate --against. The rows from real GPUs are checked in arithmetic/hardware_test.cpp."""
+"""calibrate. The rows from real GPUs are checked in arithmetic/hardware_test.cpp."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from program.stand_ins import GTX1660, H100, T4, machine
 
 # 1 * 2 + 3 * 4 + 0.5 = 14.5
 HEADER = "profile=gtx1660 input=fp16 accumulate=fp16 terms=2\n"
@@ -22,3 +29,48 @@ def test_differing_rows_are_counted_and_the_first_few_shown(amp):
 def test_a_malformed_file_is_bad_input_with_its_line_number(amp):
     (amp.folder / "rows.txt").write_text(HEADER + ROW + ROW[9:])
     assert "rows.txt:3: " in amp("calibrate --against rows.txt", status=2).stderr
+
+
+def test_each_header_starts_a_section(amp):
+    sample = Path(__file__).parent.parent / "formats/v1/capture_sections.txt"
+    assert "0 of 3 rows differ" in amp(f"calibrate --against '{sample}'").stdout
+    (amp.folder / "rows.txt").write_text(HEADER + ROW + HEADER + ROW.replace("4168", "4170"))
+    assert "line 4: captured" in amp("calibrate --against rows.txt", status=1).stdout
+    (amp.folder / "rows.txt").write_text(HEADER + HEADER + ROW)
+    assert "rows.txt:2: a header follows" in amp("calibrate --against rows.txt", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("card", "profile", "formats"),
+    [
+        (H100, "h100", {"fp16 fp32", "fp16 fp16", "bf16 fp32", "tf32 fp32", "fp32 fp32"}),
+        (T4, "t4", {"fp16 fp32", "fp16 fp16", "fp32 fp32"}),
+        (GTX1660, "gtx1660", {"fp16 fp16", "fp32 fp32"}),
+    ],
+)
+def test_a_capture_covers_the_cards_formats_and_checks_out(amp, build, card, profile, formats):
+    amp("calibrate --save c.txt --device cuda:1", env=machine(build, T4, card, profile=profile))
+    text = (amp.folder / "c.txt").read_text()
+    headers = re.findall(
+        rf"^profile={profile} input=(\w+) accumulate=(\w+) terms=4608$", text, re.M
+    )
+    assert {" ".join(header) for header in headers} == formats
+    results = {int(line[-8:], 16) & 0x7FFFFFFF for line in text.splitlines() if line[8] == " "}
+    assert {0, 0x7F800000, 0x7FC00000} <= results
+    assert any(0 < bits < 0x00800000 for bits in results), "a subnormal"
+    assert f"\n0 of {1332 * len(formats)} rows differ" in amp("calibrate --against c.txt").stdout
+
+
+def test_a_capture_shows_a_card_that_is_unlike_its_profile(amp, build):
+    amp("calibrate --save c.txt", env=machine(build, H100, profile="a100"))
+    assert "captured" in amp("calibrate --against c.txt", status=1).stdout
+
+
+def test_a_capture_that_cannot_be_made_leaves_the_old_file(amp, build):
+    (amp.folder / "c.txt").write_text("old")
+    assert "needs a real GPU" in amp("calibrate --save c.txt", status=2).stderr
+    env = machine(build, H100)
+    assert "no cuda:1" in amp("calibrate --save c.txt --device cuda:1", 2, env).stderr
+    del env["STAND_IN_PROFILE"]
+    assert "on cuda:0, cudaMalloc: out of memory" in amp("calibrate --save c.txt", 2, env).stderr
+    assert (amp.folder / "c.txt").read_text() == "old"
