@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from amp_regress._hooks import unobserved
 
@@ -47,6 +48,10 @@ class Batches:
                 f"batches must be a list, a DataLoader or an iterator, not {type(source).__name__};"
                 " for one batch, pass [batch]"
             )
+        if isinstance(source, DataLoader) and source.persistent_workers:
+            # Such workers carry their random state from one pass to the next.
+            source = copy.copy(source)
+            vars(source).update(persistent_workers=False, _iterator=None)
         self._source = source
         # What an iterator has given, since it cannot start again.
         self._kept: list[tuple[Any, torch.Tensor]] = []

@@ -14,7 +14,7 @@ from amp_regress._core.diagnosis import Fault, Fix, Headroom
 from amp_regress._loop import FilePath, Loop, Step
 from amp_regress._names import plain_name
 from amp_regress._run import Run
-from amp_regress._settings import Settings
+from amp_regress._settings import REMEDIES, Settings
 
 DEFAULT_DIVERGENCE = 0.2
 
@@ -102,13 +102,14 @@ def explain_loop(
     progress: Callable[[str], object] = lambda _: None,
 ) -> Explanation:
     def start(
-        gpu: Gpu, precision: str, scaler: str, scale: float | None, modules: list[str]
+        gpu: Gpu, precision: str, scaler: str, scale: float | None, modules: list[str], remedy: str
     ) -> Run | None:
         moves_off_real_gpu = gpu.id != loop.gpu.id and not loop.gpu.emulated
         if moves_off_real_gpu or (scaler == "double" and not loop.habits.scales_twice):
             return None
-        return Run(loop, Settings(gpu, precision, scaler, scale, tuple(modules)))
+        return Run(loop, Settings(gpu, precision, scaler, scale, tuple(modules), remedy))
 
+    loop.rewind()  # An earlier run may have changed the weights' dtype.
     first_step = loop.start.first_step if loop.start else 0
     core = diagnosis.explain(
         settings.cell(name),
@@ -117,6 +118,7 @@ def explain_loop(
         loop.steps,
         first_step,
         divergence,
+        [(remedy, *REMEDIES[remedy]) for remedy in loop.remedies],
         start,
         search,
         progress,

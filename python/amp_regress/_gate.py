@@ -1,6 +1,7 @@
 """The checks behind pytest's `amp` fixture."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +15,11 @@ from amp_regress._core.diagnosis import Headroom
 from amp_regress._explain import DEFAULT_DIVERGENCE, explain_loop, require_bound
 from amp_regress._gradient_check import GradientError, gradient_errors
 from amp_regress._loop import FilePath, Loop, Step
-from amp_regress._resume_check import Checkpointer, go_through_checkpoint, state_digest
+from amp_regress._resume_check import SCALER, Checkpointer, go_through_checkpoint, state_digest
 from amp_regress._run import Run
 from amp_regress._settings import DTYPES, Settings, is_real
 
 DEFAULT_HEADROOM = 1.0
-# See "Choosing the bounds" in docs/python_checks.md.
-DEFAULT_GRADIENT_ERRORS = {"fp32": 0.25, "tf32": 0.25, "fp16": 0.25, "bf16": 0.6}
 
 
 class CheckFailed(AssertionError):
@@ -93,7 +92,7 @@ class Gate:
             save: With `load`, the user's own checkpoint code. Each is called with a path.
             min_headroom: The least distance from overflow, in bits; None for no floor.
             max_gradient_error: How far a module's gradient may lie from fp32's, as a share of its
-                norm. The default depends on the precision, and `math.inf` compares nothing.
+                norm. By default it is measured, and `math.inf` compares nothing.
             golden: Whether to hold the run to a trace that `--amp-accept` recorded.
         """
         __tracebackhide__ = True
@@ -174,6 +173,11 @@ class _Cell:
             is_own = (self.settings.precision, self.settings.scaler) == ("fp32", "off")
             control = self._trace if is_own else self._train(settings)
         self.verdict.judge_outcome(self._trace, control, divergence)
+        if start := self._loop.start:
+            if self.verdict.reasons:
+                self.verdict.fail(f"that counts from the recording's step {start.first_step}")
+            for note in dict.fromkeys(start.notes):
+                self.verdict.note(note)
         if control is not None and control.error:
             self.verdict.fail(f"in fp32: {control.error}")
         if self.fault and not self.verdict.reasons:
@@ -191,22 +195,22 @@ class _Cell:
             )
 
     def check_gradients(self, bound: float | None) -> None:
-        bound = DEFAULT_GRADIENT_ERRORS[self.settings.precision] if bound is None else bound
-        if bound == float("inf"):
+        if bound == math.inf:
             return
         steps = (self._trace[i] for i in range(len(self._trace)))
         scale = next(step.loss_scale for step in steps if not step.skipped)
-        self.gradient_errors = gradient_errors(self._loop, self.settings, scale)
-        if self.gradient_errors:
-            self.verdict.note(f"gradients within {self.gradient_errors[0].error:.1%} of fp32")
-        if far := [each for each in self.gradient_errors if each.error > bound]:
-            worst = (
-                f"  {each.error:8.1%}  {each.module or 'the model itself'}" for each in far[:5]
-            )
-            self.verdict.fail(
-                f"the gradients of {len(far)} of {len(self.gradient_errors)} modules are further "
-                f"from fp32's than max_gradient_error={bound:g}\n" + "\n".join(worst)
-            )
+        errors = self.gradient_errors = gradient_errors(self._loop, self.settings, scale, bound)
+        if errors:
+            self.verdict.note(f"gradients within {errors[0].error:.1%} of fp32")
+        if far := [each for each in errors if each.error > each.bound]:
+            lines = [
+                f"the gradients of {len(far)} of {len(errors)} modules are too far from fp32's "
+                "(max_gradient_error sets another bound)"
+            ]
+            for each in far[:5]:
+                module = each.module or "the model itself"
+                lines.append(f"  {each.error:7.1%}, at most {each.bound:.0%} allowed: {module}")
+            self.verdict.fail("\n".join(lines))
 
     def check_resume(self, save: Checkpointer, load: Checkpointer) -> None:
         halfway = self._loop.steps // 2
@@ -215,7 +219,9 @@ class _Cell:
             lost = go_through_checkpoint(self._loop, run, save, load)
             run.train(self._loop.steps)
             self._finish(run, self.settings)
-        if not self.verdict.judge_resume(run.trace, halfway) and lost:
+        continues = self.verdict.judge_resume(run.trace, halfway)
+        # A real GPU's runs are compared within a tolerance, which a short run's scaler can pass.
+        if lost and (not continues or SCALER in lost):
             self.verdict.fail(f"save and load did not bring back: {', '.join(lost)}")
 
     def check_golden(self, options: Options) -> None:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,18 @@ import torch
 from amp_regress._hooks import intercepted, unobserved
 from amp_regress._loop import Loop
 from amp_regress._run import Run
-from amp_regress._settings import Settings
+from amp_regress._settings import DTYPES, Settings
 
 # A gradient that is zero in exact arithmetic, such as that of a bias ahead of a normalisation, is
 # all rounding. So no module's is taken to be smaller than this share of the whole model's.
 _LEAST_SHARE = 1e-3
+# See "The gradients' bound" in docs/python_checks.md.
+_LEAST_BOUNDS = {"fp32": 0.2, "tf32": 0.2, "fp16": 0.2, "bf16": 0.4}
+_SENSITIVITY_MARGIN = 10
+# Magnified rounding turns a gradient. One that has shrunk to this share of its length is lost.
+_LOST_BELOW = 0.25
+
+Gradients = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,31 +32,70 @@ class GradientError:
     module: str
     error: float
     """The norm of the difference, over the norm of the fp32 gradient."""
+    bound: float
 
 
-def gradient_errors(loop: Loop, settings: Settings, scale: float) -> list[GradientError]:
+def gradient_errors(
+    loop: Loop, settings: Settings, scale: float, bound: float | None
+) -> list[GradientError]:
     """For each module that has parameters of its own, largest first.
 
-    A dynamic scaler starts at `scale`.
+    A dynamic scaler starts at `scale`. Without a `bound`, each module gets its own.
     """
-    reference = _first_gradients(loop, Settings(settings.gpu, "fp32", "off"), 1)
+    control = Settings(settings.gpu, "fp32", "off")
+    reference = _first_gradients(loop, control)
     gradients = _first_gradients(loop, settings, scale)
-    squares: dict[str, float] = collections.defaultdict(float)
-    errors: dict[str, float] = collections.defaultdict(float)
-    with unobserved():
-        for name in {**reference, **gradients}:
-            module = name.rpartition(".")[0]
-            exact = reference.get(name, torch.zeros(())).double()
-            squares[module] += float(exact.square().sum())
-            errors[module] += float((exact - gradients.get(name, 0)).square().sum())
-    least = max(_LEAST_SHARE**2 * sum(squares.values()), math.ulp(0))
-    shares = {name: math.sqrt(errors[name] / max(squares[name], least)) for name in errors}
-    found = [GradientError(name, math.inf if math.isnan(x) else x) for name, x in shares.items()]
+    errors = _distances(gradients, reference)
+    least = _LEAST_BOUNDS[settings.precision] if bound is None else bound
+    bounds = dict.fromkeys(errors, least)
+    if bound is None and any(error > least for error in errors.values()):
+        # ReLU and batch norm magnify any rounding, also in a model that trains well.
+        dtype = torch.float16 if settings.precision == "tf32" else DTYPES[settings.precision]
+        nudged = _first_gradients(loop, control, nudge=torch.finfo(dtype).eps / 2)
+        moves = {name: x for name, x in _distances(nudged, reference).items() if x < math.inf}
+        typical = statistics.median(moves.values() or [0])
+        lengths = _norms(gradients)
+        for name, length in _norms(reference).items():
+            if lengths[name] >= _LOST_BELOW * length:
+                bounds[name] = max(least, _SENSITIVITY_MARGIN * max(moves.get(name, 0), typical))
+    found = [GradientError(name, error, bounds[name]) for name, error in errors.items()]
     return sorted(found, key=lambda each: -each.error)
 
 
-def _first_gradients(loop: Loop, settings: Settings, scale: float) -> dict[str, torch.Tensor]:
-    gradients: dict[str, torch.Tensor] = {}
+def _norms(gradients: Gradients, minus: Gradients | None = None) -> dict[str, float]:
+    """By module."""
+    norms: dict[str, float] = collections.defaultdict(float)
+    minus = minus or {}
+    with unobserved():
+        for name in {**gradients, **minus}:
+            difference = gradients.get(name, torch.zeros(())).double() - minus.get(name, 0)
+            module = name.rpartition(".")[0]
+            norms[module] = math.hypot(norms[module], float(difference.norm()))
+    return norms
+
+
+def _distances(gradients: Gradients, reference: Gradients) -> dict[str, float]:
+    lengths = _norms(reference)
+    least = max(_LEAST_SHARE * math.hypot(*lengths.values()), math.ulp(0))
+    shares = {
+        name: x / max(lengths[name], least) for name, x in _norms(gradients, reference).items()
+    }
+    return {name: math.inf if math.isnan(share) else share for name, share in shares.items()}
+
+
+def _nudge_weights(loop: Loop, share: float) -> None:
+    """At random, since weights that were stored in 16 bits would not move by being rounded."""
+    generator = torch.Generator().manual_seed(0)
+    with unobserved():
+        for weight in filter(torch.is_floating_point, loop.parameters):
+            noise = torch.empty(weight.shape, device="cpu").uniform_(-1, 1, generator=generator)
+            weight.addcmul_(weight.clone(), noise.to(weight.device), value=share)
+
+
+def _first_gradients(
+    loop: Loop, settings: Settings, scale: float = 1, nudge: float = 0
+) -> Gradients:
+    gradients: Gradients = {}
 
     def keep(scale_on_them: float) -> None:
         with unobserved():
@@ -62,6 +109,8 @@ def _first_gradients(loop: Loop, settings: Settings, scale: float) -> dict[str, 
             run.on_gradients = keep
             if settings.scaler == "dynamic":
                 run.scaling.set_scale(scale)
+            if nudge:
+                _nudge_weights(loop, nudge)
             run.step()
         if run.exception is not None:
             raise run.exception

@@ -37,6 +37,7 @@ class Habits:
     stepping_scalers: list[GradScaler] = field(default_factory=list)
     """Those that step an optimiser."""
     scales_twice: bool = False
+    changes_scaled_gradients: bool = False
 
     @property
     def narrow_dtype(self) -> torch.dtype | None:
@@ -58,6 +59,7 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
 def noting(habits: Habits, model: Module) -> Iterator[None]:
     regions: list[torch.autocast] = []
     last_scaled: object = None
+    versions: list[tuple[torch.Tensor, int]] = []  # Of the gradients, as backward left them.
     own_modules = set(map(id, model.modules()))
     convolves = any(isinstance(each, torch.nn.modules.conv._ConvNd) for each in model.modules())
 
@@ -106,12 +108,20 @@ def noting(habits: Habits, model: Module) -> Iterator[None]:
     def backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         habits.called_backward = True
         original(*args, **kwargs)
+        gradients = (parameter.grad for parameter in model.parameters())
+        versions[:] = [(each, each._version) for each in gradients if each is not None]
+
+    def unscale(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        habits.changes_scaled_gradients |= any(each._version != old for each, old in versions)
+        versions.clear()
+        return original(*args, **kwargs)
 
     with (
         intercepted(torch.autocast, "__enter__", enter_autocast),
         intercepted(torch.autocast, "__exit__", leave_autocast),
         intercepted(GradScaler, "scale", scale),
         intercepted(GradScaler, "step", scaler_step),
+        intercepted(GradScaler, "_unscale_grads_", unscale),
         intercepted(torch.autograd, "backward", backward),
         register_optimizer_step_pre_hook(update),
         register_module_forward_hook(see_output),

@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 
 from amp_regress._core import checks
 
-_without_modes: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunction
+_without_modes: Callable[[], contextlib.AbstractContextManager[None]] = (
+    torch._C.DisableTorchFunction
+)
 
 
 @contextlib.contextmanager

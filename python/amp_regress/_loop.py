@@ -23,7 +23,15 @@ from amp_regress._hooks import intercepted, parameters_of, unobserved
 from amp_regress._recorder import paused
 from amp_regress._recording import start_of
 from amp_regress._scaling import AddedScaler
-from amp_regress._settings import NARROW_NAMES, Settings, choose_gpu, computing_on, is_real
+from amp_regress._settings import (
+    FP32_WEIGHTS,
+    NARROW_NAMES,
+    UNSCALE_FIRST,
+    Settings,
+    choose_gpu,
+    computing_on,
+    is_real,
+)
 from amp_regress._snapshot import Snapshot
 from amp_regress._start import Start
 from amp_regress._watch import require_loss_scale, require_model
@@ -118,6 +126,15 @@ class Loop:
         """All that are trained, also those outside the model."""
         trained = (each for one in self.habits.optimizers for each in parameters_of(one))
         return list({id(each): each for each in (*self.model.parameters(), *trained)}.values())
+
+    @property
+    def remedies(self) -> list[str]:
+        has_narrow_weights = any(each.dtype in NARROW_NAMES for each in self.model.parameters())
+        applies = {
+            UNSCALE_FIRST: self.habits.changes_scaled_gradients,
+            FP32_WEIGHTS: has_narrow_weights and self.habits.autocast_dtype is not None,
+        }
+        return [name for name in applies if applies[name]]
 
     def rewind(self) -> None:
         self.snapshot.restore()

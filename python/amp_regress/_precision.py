@@ -13,7 +13,7 @@ from amp_regress._batches import map_leaves
 from amp_regress._core import checks
 from amp_regress._habits import Habits
 from amp_regress._hooks import intercepted, unobserved
-from amp_regress._settings import DTYPES, NARROW_NAMES, Settings, device_type
+from amp_regress._settings import DTYPES, FP32_WEIGHTS, NARROW_NAMES, Settings, device_type
 
 _CASTS: dict[Any, torch.dtype] = {
     torch.Tensor.half: torch.float16,
@@ -35,8 +35,10 @@ class Precision:
         if as_written:
             self._regions = self._casts = set()
 
-    def convert(self, model: Module, tensors: Iterable[torch.Tensor]) -> None:
+    def convert(self, model: Module, tensors: Collection[torch.Tensor]) -> None:
         _convert(tensors, self._casts, self._dtype)
+        if self._settings.remedy == FP32_WEIGHTS:
+            _convert(tensors, NARROW_NAMES, torch.float32)
         for path in self._settings.fp32_modules:
             module = model.get_submodule(path)
             _convert((*module.parameters(), *module.buffers()), NARROW_NAMES, torch.float32)

@@ -15,6 +15,7 @@ from amp_regress._run import Run
 from amp_regress._settings import is_real
 
 Checkpointer = Callable[[Path], object]
+SCALER = "the GradScaler"
 
 
 def state_digest(loop: Loop) -> int:
@@ -45,7 +46,7 @@ def _trained_parts(loop: Loop) -> Iterator[tuple[str, object]]:
     for optimizer in loop.habits.optimizers:
         yield "the optimiser", optimizer.state_dict()
     for scaler in loop.habits.scalers:
-        yield "the GradScaler", scaler.state_dict()
+        yield SCALER, scaler.state_dict()
 
 
 def _part_digests(loop: Loop) -> list[tuple[str, int]]:

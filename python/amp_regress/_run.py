@@ -31,7 +31,7 @@ class Run:
             and own_precision
             and own_scaling
             and (settings.gpu.id, settings.rounding_variant) == (written.gpu.id, 0)
-            and not settings.fp32_modules
+            and not (settings.fp32_modules or settings.remedy)
         )
         self.exception: Exception | None = None
         self.on_gradients: Callable[[float], None] = lambda scale: None

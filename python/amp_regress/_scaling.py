@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 
 from amp_regress._habits import Habits
 from amp_regress._hooks import intercepted, is_scaled_by, parameters_of, unobserved
-from amp_regress._settings import Settings, is_real
+from amp_regress._settings import UNSCALE_FIRST, Settings, is_real
 
 # A factor on the loss that is divided out again changes nothing but the rounding.
 _NEUTRAL_FACTORS = (1, 0.8, 1.25, 0.9, 1.1)
@@ -54,6 +54,11 @@ class Scaling:
             self._factor = (settings.loss_scale or 1) / fixed_scale
             if settings.scaler == "dynamic":
                 self._added = AddedScaler("cuda" if is_real(settings.gpu) else "cpu")
+        if settings.remedy == UNSCALE_FIRST:
+            self._added = AddedScaler("cuda" if is_real(settings.gpu) else "cpu")
+            with unobserved():
+                self._added.load_state_dict(habits.scalers[0].state_dict())
+            self._kept, self._as_written = [], False
         self._in_backward = False
         self._hidden: list[list[tuple[torch.Tensor, Any]]] = []
         self.begin_step()

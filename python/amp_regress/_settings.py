@@ -20,6 +20,16 @@ DTYPES = {
 }
 NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
+UNSCALE_FIRST, FP32_WEIGHTS = "unscale_first", "fp32_weights"
+# Changes to the loop itself that a rerun can make: each in words, and the lines that apply it.
+REMEDIES = {
+    UNSCALE_FIRST: (
+        "Unscale the gradients before clipping or otherwise changing them",
+        "scaler.unscale_(optimizer)  # after the last backward()",
+    ),
+    FP32_WEIGHTS: ("Keep the weights in fp32, and leave the casts to autocast", "model.float()"),
+}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -30,6 +40,7 @@ class Settings:
     scaler: str
     loss_scale: float | None = None
     fp32_modules: tuple[str, ...] = ()
+    remedy: str = ""
     rounding_variant: int = 0
 
     def cell(self, scenario: str) -> str:

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -121,28 +122,31 @@ class PythonRun final : public Run {
 // `cell` gives the precision and the scaler. `start` takes the fields of _settings.Settings.
 Explanation explain_loop(const std::string& cell, const Gpu& gpu, std::optional<double> loss_scale,
                          int steps, int first_step, double divergence_bound,
+                         const std::vector<std::array<std::string, 3>>& remedies,
                          const py::function& start, bool search, const py::function& progress) {
   const CellName name = parse_cell_name(cell).value();
-  const Subject subject{.id = cell,
-                        .settings = {.gpu = gpu,
-                                     .precision = name.precision,
-                                     .scaler = name.scaler,
-                                     .loss_scale = loss_scale},
-                        .steps = steps,
-                        .first_step = first_step,
-                        .judge =
-                            [=](const Trace& trace, const Trace* control) {
-                              if (control == nullptr) return outcome_of(trace, nullptr);
-                              const Trace reference = lagging_control(trace, *control);
-                              return outcome_of(trace, &reference, divergence_bound);
-                            },
-                        .start = [&](const Settings& settings) -> std::unique_ptr<Run> {
-                          py::object run = start(Gpu(settings.gpu), name_of(settings.precision),
-                                                 name_of(settings.scaler), settings.loss_scale,
-                                                 settings.fp32_modules);
-                          return run.is_none() ? nullptr
-                                               : std::make_unique<PythonRun>(std::move(run));
-                        }};
+  Subject subject{.id = cell,
+                  .settings = {.gpu = gpu,
+                               .precision = name.precision,
+                               .scaler = name.scaler,
+                               .loss_scale = loss_scale},
+                  .steps = steps,
+                  .first_step = first_step,
+                  .judge =
+                      [=](const Trace& trace, const Trace* control) {
+                        if (control == nullptr) return outcome_of(trace, nullptr);
+                        const Trace reference = lagging_control(trace, *control);
+                        return outcome_of(trace, &reference, divergence_bound);
+                      },
+                  .start = [&](const Settings& settings) -> std::unique_ptr<Run> {
+                    py::object run = start(Gpu(settings.gpu), name_of(settings.precision),
+                                           name_of(settings.scaler), settings.loss_scale,
+                                           settings.fp32_modules, settings.remedy);
+                    return run.is_none() ? nullptr : std::make_unique<PythonRun>(std::move(run));
+                  }};
+  for (const auto& [remedy, change, pytorch] : remedies) {
+    subject.remedies.push_back({.name = remedy, .change = change, .pytorch = pytorch});
+  }
   return explain(subject, {.search_for_fixes = search,
                            .on_progress = [&](const std::string& trial) { progress(trial); }});
 }

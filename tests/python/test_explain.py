@@ -148,8 +148,39 @@ def test_a_model_that_casts_by_itself():
 
 def test_an_error_in_the_step_is_an_outcome():
     loop = training(mlp().half())
-    answer = amp_regress.explain(loop.model, loop.step, labelled(), search=False)
+    answer = amp_regress.explain(loop.model, loop.step, labelled())
     assert (answer.outcome, answer.cause) == ("error", "fp16_parameters")
+    assert answer.fixes[0].pytorch == "model.float()"
+    assert loop.model[0].weight.dtype == torch.float16
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+def test_clipping_ahead_of_unscaling(unscales):
+    model = mlp().cuda()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.3), torch.amp.GradScaler()
+
+    def step(x, y):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = functional.cross_entropy(model(x), y)
+        scaler.scale(loss).backward()
+        if unscales:
+            scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        return loss
+
+    answer = amp_regress.explain(model, step, labelled(1))
+    assert answer.cause == ("none" if unscales else "changed_while_scaled")
+    assert unscales or answer.fixes[0].pytorch.startswith("scaler.unscale_(optimizer)")
+
+
+def test_a_loader_with_persistent_workers():
+    loop = training(mlp())
+    data = TensorDataset(*labelled(1)[0])
+    loader = DataLoader(data, batch_size=8, shuffle=True, num_workers=1, persistent_workers=True)
+    assert amp_regress.explain(loop.model, loop.step, loader, steps=2).outcome == "healthy"
 
 
 class Trainer:

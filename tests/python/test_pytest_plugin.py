@@ -1,0 +1,254 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from junitparser import JUnitXml
+
+import amp_regress
+
+pytest_plugins = ["pytester"]
+
+PLUGIN = ("-p", "amp_regress.pytest_plugin")
+HEADER = """
+import pytest, torch
+from loops import *
+"""
+
+
+@pytest.fixture
+def run(pytester, monkeypatch):
+    """Runs pytest in this process on a test file, and returns its output and its cells."""
+    assert amp_regress.Gate
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    # PyTorch imports parts of itself late, and they cannot be imported twice.
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", forget_test_modules)
+
+    def run(source, *options):
+        pytester.makepyfile(test_it=HEADER + textwrap.dedent(source))
+        result = pytester.runpytest_inprocess(*PLUGIN, "--amp-out=out", *options)
+        cells = json.loads((pytester.path / "out/results.json").read_text())["cells"]
+        return result, {cell["id"].removeprefix("test_it_test_"): cell for cell in cells}
+
+    return run
+
+
+def forget_test_modules(_):
+    sys.modules.pop("test_it", None)
+
+
+def statuses(cells):
+    return {name: cell["status"] for name, cell in cells.items()}
+
+
+MATRIX = """
+    @pytest.mark.amp(gpus=["gtx1660", "a100"], precisions=["fp16", "tf32"])
+    def test_sums(amp):
+        loop = training(Cancelling())
+        amp.check(loop.model, loop.step, labelled(), min_headroom=0)
+"""
+MATRIX_STATUSES = {
+    "sums/emu_a100/fp16/none/dynamic": "pass",
+    "sums/emu_a100/tf32/none/dynamic": "pass",
+    "sums/emu_gtx1660/fp16/none/dynamic": "fail",
+    "sums/emu_gtx1660/tf32/none/off": "skip",
+}
+
+
+def test_crosses_gpus_and_precisions_and_explains_the_failure(run, pytester):
+    result, cells = run(MATRIX)
+    result.assert_outcomes(passed=2, failed=1, skipped=1)
+    assert statuses(cells) == MATRIX_STATUSES
+    result.stdout.fnmatch_lines(["*expected healthy, got nonfinite_loss*", "*Keep conv in fp32*"])
+    assert JUnitXml.fromfile(str(pytester.path / "out/junit.xml")).failures == 1
+
+
+def test_xdist_gives_the_same_results(run, pytester):
+    alone = run(MATRIX)[1]
+    (pytester.path / "out/results.json").unlink()
+    result, cells = run(MATRIX, "-p", "xdist.plugin", "-n", "2")
+    result.assert_outcomes(passed=2, failed=1, skipped=1)
+    assert statuses(cells) == MATRIX_STATUSES
+    passed = "sums/emu_a100/fp16/none/dynamic"
+    assert cells[passed]["digest"] == alone[passed]["digest"]
+
+
+def test_each_check_fails_alone(run):
+    result, cells = run("""
+        class Tiny(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.main, self.side = mlp(), nn.Linear(8, 4)
+            def forward(self, x):
+                side = self.side(x).float()
+                return self.main(x) + side.detach() + 0.01 * (side - side.detach())
+
+        def test_headroom(amp):
+            loop = training(Squaring(gain=70))
+            amp.check(loop.model, loop.step, labelled(), min_headroom=4)
+
+        def test_gradients(amp):
+            model = Tiny().cuda()
+            optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+            def step(x, y):
+                optimizer.zero_grad()
+                with torch.autocast("cuda"):
+                    loss = 1e-4 * functional.cross_entropy(model(x), y)
+                loss.backward()
+                optimizer.step()
+                return loss
+            amp.check(model, step, labelled())
+
+        def test_swallowed(amp):
+            loop = training(nn.Sequential(mlp(), Saturating()))
+            amp.check(loop.model, loop.step, labelled())
+
+        class Saturating(nn.Module):
+            def forward(self, x):
+                return x + torch.tanh(x.detach() * 1e6)
+
+        def test_broken(amp):
+            raise KeyError("no such dataset")
+    """)
+    result.assert_outcomes(failed=4)
+    reasons = {name.partition("/")[0]: cell["reason"] for name, cell in cells.items()}
+    assert "under min_headroom=4" in reasons["headroom"]
+    assert "the gradients of 1 of 3 modules" in reasons["gradients"]
+    assert reasons["gradients"].endswith("side")
+    assert "an op made non-finite values" in reasons["swallowed"]
+    assert "no such dataset" in reasons["broken"]
+
+
+def test_a_model_that_magnifies_rounding_gets_a_wider_bound(run):
+    _, cells = run("""
+        @pytest.mark.amp(precisions=["bf16"])
+        @pytest.mark.parametrize("bound", [None, 0.4], ids=["measured", "fixed"])
+        def test_deep(amp, bound):
+            block = lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU())
+            loop = training(nn.Sequential(*[block() for _ in range(24)]))
+            amp.check(loop.model, loop.step, labelled(), steps=1, max_gradient_error=bound)
+    """)
+    assert statuses(cells) == {
+        "deep_fixed/emu_a100/bf16/none/dynamic": "fail",
+        "deep_measured/emu_a100/bf16/none/dynamic": "pass",
+    }
+
+
+def test_save_and_load_must_bring_back_every_part(run):
+    result, cells = run("""
+        @pytest.mark.parametrize("forgotten", ["nothing", "optimizer", "scaler", "random"])
+        def test_resume(amp, forgotten):
+            loop = training(nn.Sequential(nn.Dropout(0.1), mlp()))
+            parts = {"model", "optimizer", "scaler"} - {forgotten}
+            def save(path):
+                state = {part: getattr(loop, part).state_dict() for part in parts}
+                torch.save({**state, "random": torch.cuda.get_rng_state()}, path)
+            def load(path):
+                state = torch.load(path)
+                for part in parts:
+                    getattr(loop, part).load_state_dict(state[part])
+                if forgotten != "random":
+                    torch.cuda.set_rng_state(state["random"])
+            amp.check(loop.model, loop.step, labelled(), save=save, load=load)
+    """)
+    result.assert_outcomes(passed=1, failed=3)
+    cells = {name.partition("/")[0]: cell for name, cell in cells.items()}
+    assert cells["resume_nothing"]["resume"] == "exact"
+    lost = {"optimizer": "the optimiser", "scaler": "the GradScaler", "random": "the random state"}
+    for forgotten, name in lost.items():
+        assert cells[f"resume_{forgotten}"]["resume"] == "mismatch"
+        assert cells[f"resume_{forgotten}"]["reason"].endswith(f"did not bring back: {name}")
+
+
+def test_goldens_change_only_by_accept(run, pytester):
+    source = """
+        def test_golden(amp):
+            loop = training(mlp())
+            amp.check(loop.model, loop.step, labelled(size={}), golden=True, steps=8)
+    """
+    cell = "golden/emu_a100/fp16/none/dynamic"
+    file = pytester.path / "golden/test_it_test_golden/emu_a100.fp16.none.dynamic.json"
+
+    def golden(size, *options):
+        return run(source.format(size), *options)[1][cell]
+
+    missing = golden(1)
+    assert (missing["status"], missing["golden"], file.exists()) == ("fail", "missing", False)
+    assert "--amp-accept" in missing["reason"]
+    assert "golden new" in golden(1, "--amp-accept")["notes"]
+    accepted = file.read_text()
+    assert golden(1)["golden"] == "exact"
+    assert golden(1.01)["golden"] == "mismatch"
+    assert golden(1e6, "--amp-accept", "--amp-explain=off")["status"] == "fail"
+    assert "golden unchanged" in golden(1, "--amp-accept")["notes"]
+    assert file.read_text() == accepted
+    file.write_text(accepted[:100])
+    assert file.name in golden(1)["reason"]
+    assert "golden changed" in golden(1, "--amp-accept")["notes"]
+
+
+def test_precisions_reach_loops_that_were_not_written_for_them(run):
+    result, cells = run(
+        """
+        pytestmark = pytest.mark.amp(precisions=["fp16", "bf16"])
+
+        def test_plain(amp):
+            model = Squaring().cuda()
+            optimizer = torch.optim.Adam(model.parameters())
+            def step(x, y):
+                optimizer.zero_grad()
+                functional.cross_entropy(model(x), y).backward()
+                optimizer.step()
+            amp.check(model, step, labelled())
+
+        def test_off(amp):
+            loop = training(Squaring(), dtype=None, scaled=False)
+            amp.check(loop.model, loop.step, labelled())
+
+        def test_setting(amp):
+            loop = training(mlp(), amp.dtype, scaled=amp.dtype == torch.float16)
+            assert amp.check(loop.model, loop.step, labelled()).gradient_errors[0].error > 0
+    """,
+        "--amp-explain=off",
+    )
+    assert statuses(cells) == {
+        "plain/emu_a100/fp16/none/dynamic": "fail",
+        "plain/emu_a100/bf16/none/off": "pass",
+        "off/emu_a100/fp16/none/dynamic": "pass",
+        "off/emu_a100/bf16/none/off": "pass",
+        "setting/emu_a100/fp16/none/dynamic": "pass",
+        "setting/emu_a100/bf16/none/off": "pass",
+    }
+    result.stdout.fnmatch_lines(["*step switches autocast off, and ran in fp32*"])
+
+
+def test_gpus_by_name(run):
+    source = """
+        @pytest.mark.amp(gpus=["cuda"])
+        def test_name(amp):
+            assert "T4" in torch.cuda.get_device_name()
+    """
+    run(source, "--amp-gpus=T4")[0].assert_outcomes(passed=1)
+    run(source, "--amp-gpus=t5")[0].stdout.fnmatch_lines(["*gpus must be some of *t4*, not 't5'"])
+    if not torch.cuda.is_available():
+        run(source)[0].assert_outcomes(skipped=1)
+        run(source, "--amp-gpus=cuda")[0].assert_outcomes(errors=1)
+
+
+def test_other_projects_do_not_notice_the_plugin(tmp_path):
+    (tmp_path / "test_other.py").write_text(
+        "import sys, pytest\n"
+        "@pytest.mark.parametrize('amp', [True, False])\n"
+        "def test_own_parameter(amp):\n"
+        "    assert isinstance(amp, bool) and 'torch' not in sys.modules\n"
+    )
+    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", *PLUGIN]
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert "2 passed" in output
+    assert "amp_regress" not in output
