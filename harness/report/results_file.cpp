@@ -169,7 +169,9 @@ RunReport read_run(const JsonReader& document) {
                    .seconds = read_or_default(document, "seconds", &JsonReader::number),
                    .finished = read_or_default(document, "finished", &JsonReader::text),
                    .merged = read_or_default(document, "merged", &JsonReader::boolean)};
-  if (!(report.seconds >= 0 && report.seconds < 1e12)) document["seconds"].fail("not a duration");
+  if (std::isnan(report.seconds) || report.seconds < 0 || report.seconds > 1e12) {
+    document["seconds"].fail("not a duration");
+  }
   for (const JsonReader& entry : read_or_default(document, "shards", &JsonReader::items)) {
     report.shards.push_back(read_shard(entry));
   }

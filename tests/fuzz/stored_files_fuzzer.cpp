@@ -36,7 +36,7 @@ void read_op_trace(std::string_view text) {
 void read_results(std::string_view text) {
   const RunReport report = parse_results(text, "fuzz").report;
   const RunReport again = parse_results(results_text(report), "again").report;
-  if (!changes_since(report, again).cells.empty()) std::abort();
+  if (!changes_since(again, report).cells.empty()) std::abort();
   missing_shards(report.shards);
   html_text(report);
   junit_text(report);
