@@ -35,6 +35,9 @@ function(add_module name)
     execute_process(COMMAND ${command} ${module_TRIAL} -o "${CMAKE_CURRENT_BINARY_DIR}/trial.so"
       RESULT_VARIABLE status OUTPUT_VARIABLE output ERROR_VARIABLE output)
     if(NOT status EQUAL 0)
+      if(AMP_REGRESS_WERROR) # Or a broken module would pass CI by being left out.
+        set(AMP_REGRESS_CUDA_MODULES ON)
+      endif()
       do_without(${name} "nvcc failed. If it refuses this compiler, set \
 AMP_REGRESS_NVCC_HOST_COMPILER to one that it takes.\n${output}")
       return()
