@@ -12,9 +12,9 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from amp_regress._core import checks
 from amp_regress._hooks import intercepted, is_scaled_by, module_calls
 from amp_regress._settings import NARROW_NAMES
+from amp_regress._tf32 import allows_tf32
 
 Item = TypeVar("Item")
 
@@ -77,7 +77,7 @@ def noting(habits: Habits, model: Module) -> Iterator[None]:
         if not habits.called_model:
             habits.called_model = True
             habits.switches_autocast_off = bool(regions) and habits.autocast_dtype is None
-            habits.allows_tf32 = checks.allows_tf32(convolves)
+            habits.allows_tf32 = allows_tf32(convolves)
 
     def see_output(module: Module, inputs: tuple[Any, ...], output: Any) -> None:
         for value in (*inputs, output) if id(module) in own_modules else ():

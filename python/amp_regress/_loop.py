@@ -86,6 +86,8 @@ class Loop:
             self.snapshot = Snapshot(self.step, [self.model, loader], is_real(self.gpu))
             stack.callback(self.snapshot.restore)
             stack.enter_context(torch.enable_grad())
+            # A GPU's backward pass would replay checkpoints on a thread that our hooks ignore.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(paused())
             stack.enter_context(self._adopting())
             self._learn_habits()

@@ -10,10 +10,10 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from amp_regress._batches import map_leaves
-from amp_regress._core import checks
 from amp_regress._habits import Habits
 from amp_regress._hooks import intercepted, unobserved
 from amp_regress._settings import DTYPES, FP32_WEIGHTS, NARROW_NAMES, Settings, device_type
+from amp_regress._tf32 import tf32
 
 _CASTS: dict[Any, torch.dtype] = {
     torch.Tensor.half: torch.float16,
@@ -49,7 +49,7 @@ class Precision:
             return step(*arguments)
         with contextlib.ExitStack() as stack:
             if self._dtype is torch.float32:
-                stack.enter_context(checks.tf32(self._settings.precision == "tf32"))
+                stack.enter_context(tf32(self._settings.precision == "tf32"))
             elif self._habits.narrow_dtype is None:
                 stack.enter_context(torch.autocast(self._device, self._dtype, cache_enabled=False))
                 stack.enter_context(intercepted(torch.autograd, "backward", self._without_autocast))
@@ -76,7 +76,7 @@ class Precision:
 
     def _call_in_fp32(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _cast((args, kwargs), NARROW_NAMES, torch.float32)
-        with torch.autocast(self._device, enabled=False), checks.tf32(False):
+        with torch.autocast(self._device, enabled=False), tf32(False):
             output = forward(*args, **kwargs)
         # Without autocast, nothing else would bring the result back to the next layer's dtype.
         return _cast(output, {torch.float32}, self._dtype) if self._habits.cast_dtype else output

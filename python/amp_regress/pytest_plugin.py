@@ -222,6 +222,11 @@ class _Reporter:
         self._cells: dict[str, list[dict[str, Any]]] = {}
         self._began = time.monotonic()
         self._problem = ""
+        if self._folder is not None:
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise pytest.UsageError(f"--amp-out {out}: {error.strerror}") from None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if cells := getattr(report, "amp_cells", None):

@@ -1,12 +1,11 @@
 // Traces, verdicts, goldens and reports, for training loops that are written in Python.
-#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
-#include <fmt/format.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <cstdint>
+#include <cstddef>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -16,7 +15,6 @@
 #include <vector>
 
 #include "harness/device/cuda_settings.h"
-#include "harness/device/device_scope.h"
 #include "harness/device/installation.h"
 #include "harness/device/op_hook.h"
 #include "harness/io/files.h"
@@ -46,9 +44,9 @@ struct Scope {
   std::shared_ptr<const void> guard;
 };
 
-template <typename Guard, typename... Arguments>
-Scope scope_of(Arguments... arguments) {
-  return {.open = [=] { return std::make_shared<Guard>(arguments...); }};
+template <typename Guard>
+Scope scope_of() {
+  return {.open = [] { return std::make_shared<Guard>(); }};
 }
 
 void define_scopes(py::module_& module) {
@@ -56,12 +54,7 @@ void define_scopes(py::module_& module) {
       .def("__enter__", [](Scope& scope) { scope.guard = scope.open(); })
       .def("__exit__", [](Scope& scope, const py::args&) { scope.guard.reset(); });
   module.def("plain_ops", &scope_of<PlainOps>);
-  module.def("tf32", &scope_of<Tf32Scope, bool>);
   module.def("repeatable_cuda", &scope_of<RepeatableCuda>);
-  module.def("allows_tf32", [](bool in_convolutions) {
-    return at::globalContext().allowTF32CuBLAS() ||
-           (in_convolutions && at::globalContext().allowTF32CuDNN());
-  });
 }
 
 class Tracer {

@@ -176,6 +176,32 @@ def test_clipping_ahead_of_unscaling(unscales):
     assert unscales or answer.fixes[0].pytorch.startswith("scaler.unscale_(optimizer)")
 
 
+@pytest.mark.parametrize("switch", ["old", "new", "medium"])
+def test_tf32_by_any_switch_is_seen_and_left_as_it_was(switch):
+    products = torch.backends.cuda.matmul
+    on_the_cpu = torch.backends.mkldnn.matmul.fp32_precision
+    read = {
+        "old": lambda: products.allow_tf32,
+        "new": lambda: products.fp32_precision,
+        "medium": torch.get_float32_matmul_precision,
+    }[switch]
+    try:
+        if switch == "medium":
+            torch.set_float32_matmul_precision("medium")
+        elif switch == "old":
+            products.allow_tf32 = True
+        else:
+            products.fp32_precision = "tf32"
+        before = read()
+        loop = training(mlp(), dtype=None, scaled=False)
+        answer = amp_regress.explain(loop.model, loop.step, labelled(), steps=2)
+        assert (answer.outcome, read()) == ("healthy", before)
+        assert "/tf32/" in str(answer)
+    finally:
+        products.allow_tf32 = False
+        torch.backends.mkldnn.matmul.fp32_precision = on_the_cpu
+
+
 def test_a_loader_with_persistent_workers():
     loop = training(mlp())
     data = TensorDataset(*labelled(1)[0])

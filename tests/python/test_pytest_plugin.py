@@ -240,6 +240,12 @@ def test_gpus_by_name(run):
         run(source, "--amp-gpus=cuda")[0].assert_outcomes(errors=1)
 
 
+def test_a_bad_output_folder_stops_the_run_at_once(pytester):
+    (pytester.path / "taken").touch()
+    with pytest.raises(pytest.UsageError, match="--amp-out taken: File exists"):
+        pytester.parseconfigure(*PLUGIN, "--amp-out=taken")
+
+
 def test_other_projects_do_not_notice_the_plugin(tmp_path):
     (tmp_path / "test_other.py").write_text(
         "import sys, pytest\n"
