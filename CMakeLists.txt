@@ -15,10 +15,15 @@ add_subdirectory(scenarios)
 add_subdirectory(python)
 
 set_source_files_properties(harness/cli/main.cpp harness/cli/gtest_main.cpp PROPERTIES
-  COMPILE_DEFINITIONS "AMP_REGRESS_GOLDEN_FOLDER=\"${PROJECT_SOURCE_DIR}/golden\"")
+  COMPILE_DEFINITIONS
+  "AMP_REGRESS_PROGRAM=\"amp_regress\";AMP_REGRESS_GOLDEN_FOLDER=\"${PROJECT_SOURCE_DIR}/golden\"")
 
 add_executable(amp_regress harness/cli/main.cpp)
 target_link_libraries(amp_regress PRIVATE amp_regress_cli amp_regress_scenarios)
+
+if(NOT SKBUILD)
+  include(packaging/Install.cmake)
+endif()
 
 if(BUILD_TESTING)
   enable_testing()
@@ -26,7 +31,6 @@ if(BUILD_TESTING)
 
   add_executable(scenario_tests harness/cli/gtest_main.cpp)
   target_link_libraries(scenario_tests PRIVATE amp_regress_cli amp_regress_scenarios GTest::gtest)
-  reuse_torch_header(scenario_tests)
   gtest_discover_tests(scenario_tests
     DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES LABELS scenario)
 

@@ -34,7 +34,11 @@ endif()
 # A CUDA build refers to the driver's library, which the building machine may lack.
 target_link_options(amp_regress::torch INTERFACE LINKER:--allow-shlib-undefined)
 
-option(BUILD_TESTING "Build the tests and benchmarks" ON)
+if(PROJECT_IS_TOP_LEVEL)
+  option(BUILD_TESTING "Build the tests and benchmarks" ON)
+else()
+  set(BUILD_TESTING OFF)  # The other project's option is about its own tests.
+endif()
 if(BUILD_TESTING)
   find_package(GTest CONFIG REQUIRED)
   find_package(benchmark CONFIG REQUIRED)

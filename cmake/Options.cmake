@@ -34,3 +34,13 @@ if(AMP_REGRESS_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER
     env CCACHE_SLOPPINESS=pch_defines,time_macros "${AMP_REGRESS_CCACHE}")
 endif()
+
+# GCC spends five seconds on LibTorch's templates in every file, precompiled header or not, and so
+# does clang-tidy. A name that is local to a file must therefore be unique within its target.
+set(AMP_REGRESS_BATCH_SIZE 8 CACHE STRING "How many files that include LibTorch are compiled as one")
+function(compile_in_batches target)
+  if(AMP_REGRESS_BATCH_SIZE GREATER 1)
+    set_target_properties(${target} PROPERTIES
+      UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${AMP_REGRESS_BATCH_SIZE})
+  endif()
+endfunction()

@@ -31,7 +31,9 @@ add_part(suite PUBLIC amp_regress_diagnosis amp_regress_report)
 add_part(cli PUBLIC amp_regress_suite PRIVATE CLI11::CLI11)
 foreach(part IN ITEMS training diagnosis suite cli)
   reuse_torch_header(amp_regress_${part})
+  compile_in_batches(amp_regress_${part})
 endforeach()
+compile_in_batches(amp_regress_device)
 
 set_source_files_properties(cli/cli.cpp PROPERTIES
   COMPILE_DEFINITIONS "AMP_REGRESS_VERSION=\"${PROJECT_VERSION}\"")

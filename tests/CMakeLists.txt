@@ -10,7 +10,10 @@ file(GLOB torch_test_files CONFIGURE_DEPENDS
 add_executable(torch_tests ${torch_test_files})
 target_link_libraries(torch_tests
   PRIVATE amp_regress_suite amp_regress_models GTest::gmock GTest::gtest_main)
+target_compile_definitions(torch_tests
+  PRIVATE "AMP_REGRESS_FORMATS=\"${CMAKE_CURRENT_SOURCE_DIR}/formats\"")
 reuse_torch_header(torch_tests)
+compile_in_batches(torch_tests)
 gtest_discover_tests(torch_tests
   DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
 
@@ -38,6 +41,11 @@ set_target_properties(stub_driver PROPERTIES
 add_library(die_while_writing MODULE fixtures/die_while_writing.cpp)
 target_link_libraries(die_while_writing PRIVATE amp_regress_options)
 set_target_properties(die_while_writing PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+
+# tests/package builds the example against the installed package. This target is for clang-tidy.
+file(GLOB_RECURSE example_files ../examples/cpp_project/*.cpp)
+add_library(cpp_example OBJECT EXCLUDE_FROM_ALL ${example_files})
+target_link_libraries(cpp_example PRIVATE amp_regress::amp_regress amp_regress_options)
 
 # Without libFuzzer these are only compiled, which keeps them from rotting.
 option(AMP_REGRESS_FUZZ "Link the fuzzers with libFuzzer, which needs Clang" OFF)

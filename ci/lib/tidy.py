@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,10 @@ from typing import TypedDict
 
 # GCC is the judge of compiler warnings, and its precompiled headers are of no use to clang.
 GCC_ONLY_FLAGS = {"-Winvalid-pch", "-Werror"}
+
+
+# A batch lies in the build folder, which may be outside the checkout.
+CONFIGURATION = Path(__file__).resolve().parents[2] / ".clang-tidy"
 
 
 class Command(TypedDict):
@@ -62,9 +67,31 @@ def read_commands(build: Path) -> dict[Path, Command]:
     }
 
 
+def members_of(batch: Path) -> list[Path]:
+    """The files that CMake's unity build compiles as one; none for an ordinary file."""
+    if batch.parent.name != "Unity":
+        return []
+    return [Path(name).resolve() for name in re.findall(r'#include "(.*)"', batch.read_text())]
+
+
+def plan(commands: dict[Path, Command], sources: list[Path]) -> list[Path]:
+    """What to run clang-tidy on. A whole batch is checked as one, and part of one file by file."""
+    remaining = set(sources)
+    batches = []
+    for batch, command in list(commands.items()):
+        members = members_of(batch)
+        for member in members:
+            arguments = [str(member) if a == command["file"] else a for a in command["arguments"]]
+            commands[member] = {**command, "file": str(member), "arguments": arguments}
+        if members and remaining.issuperset(members):
+            remaining.difference_update(members)
+            batches.append(batch)
+    return batches + [source for source in sources if source in remaining]
+
+
 def is_clean(clang_tidy: str, database: str, source: Path) -> bool:
     result = subprocess.run(
-        [clang_tidy, "--quiet", "-p", database, source],
+        [clang_tidy, "--quiet", "-p", database, source, f"--config-file={CONFIGURATION}"],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -83,7 +110,7 @@ def main() -> int:
     options = parser.parse_args()
 
     commands = read_commands(options.build)
-    sources = [source.resolve() for source in options.sources]
+    sources = plan(commands, [source.resolve() for source in options.sources])
     unbuilt = [source for source in sources if source not in commands]
     for source in unbuilt:
         print(f"{source}: no CMake target compiles this file")

@@ -17,7 +17,7 @@ int exit_status_of(const RunReport& report) {
     failed = failed || cell.status == Status::fail;
     if (!cell.bad_input.empty()) bad_inputs.insert(cell.bad_input);
   }
-  for (const std::string& message : bad_inputs) std::cerr << "amp_regress: " << message << '\n';
+  for (const std::string& message : bad_inputs) complain(message);
   if (!bad_inputs.empty()) return exit_bad_input;
   return failed ? exit_failed : exit_passed;
 }

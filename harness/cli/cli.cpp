@@ -10,6 +10,7 @@
 #include "harness/cli/commands.h"
 #include "harness/device/installation.h"
 #include "harness/io/input_error.h"
+#include "harness/io/program_name.h"
 #include "harness/report/folder_diff.h"
 #include "harness/suite/worker.h"
 
@@ -51,8 +52,19 @@ int run_command(const Options& options, const std::filesystem::path& default_gol
 
 }  // namespace
 
-int run_cli(int argc, char** argv, const std::filesystem::path& default_golden_folder) {
+std::filesystem::path start_program(const Program& program) {
   serve_if_worker();
+  program_name() = program.name;
+  std::error_code error;
+  const std::filesystem::path file = std::filesystem::read_symlink("/proc/self/exe", error);
+  std::filesystem::path installed =
+      file.parent_path().parent_path() / "share" / program.name / "golden";
+  if (!error && std::filesystem::is_directory(installed, error)) return installed;
+  return program.golden_folder;
+}
+
+int run_cli(int argc, char** argv, const Program& program) {
+  const std::filesystem::path default_golden_folder = start_program(program);
   std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit becomes an error, like a full disk.
   try {
     const auto options = parse_options(
@@ -64,7 +76,7 @@ int run_cli(int argc, char** argv, const std::filesystem::path& default_golden_f
     if (!std::cout.flush()) throw InputError("cannot write to standard output");
     return stopping_signal() == 0 ? status : exit_after_signal + stopping_signal();
   } catch (const std::exception& error) {
-    std::cerr << "amp_regress: " << error.what() << '\n';
+    complain(error.what());
     return exit_bad_input;
   }
 }

@@ -10,6 +10,7 @@
 
 #include "harness/device/installation.h"
 #include "harness/io/names.h"
+#include "harness/io/program_name.h"
 #include "harness/report/console.h"
 #include "harness/report/output_folder.h"
 #include "harness/suite/cells.h"
@@ -54,7 +55,9 @@ ShardedCells chosen_cells(const Options& options) {
   return part;
 }
 
-void warn(std::string_view message) { std::cerr << "amp_regress: warning: " << message << '\n'; }
+void complain(std::string_view message) { std::cerr << program_name() << ": " << message << '\n'; }
+
+void warn(std::string_view message) { complain(fmt::format("warning: {}", message)); }
 
 void warn_of_orphaned_goldens(const std::filesystem::path& golden_folder) {
   for (const auto& file : orphaned_goldens(golden_folder)) {

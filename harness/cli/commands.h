@@ -29,6 +29,8 @@ SuiteOptions suite_options(const Options& options,
 /// The selected cells, or with --shard a part of them.
 ShardedCells chosen_cells(const Options& options);
 
+/// To standard error.
+void complain(std::string_view message);
 void warn(std::string_view message);
 void warn_of_orphaned_goldens(const std::filesystem::path& golden_folder);
 

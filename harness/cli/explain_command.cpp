@@ -19,7 +19,7 @@ int explain_one_cell(const Options& options) {
   if (result == nullptr) return exit_failed;
   if (result->is_bad_input) throw InputError(result->failure);
   if (!result->failure.empty()) {
-    std::cerr << "amp_regress: " << result->failure << '\n';
+    complain(result->failure);
     return exit_failed;
   }
   std::cout << result->explanation;

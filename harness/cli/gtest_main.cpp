@@ -1,96 +1,73 @@
 // Every cell as a GoogleTest test, named scenario.device_precision_guard_scaler.
-#include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <iostream>
+#include <stdexcept>
 
-#include "harness/cli/commands.h"
-#include "harness/io/input_error.h"
-#include "harness/report/wording.h"
-#include "harness/suite/worker.h"
+#include "harness/cli/cell_tests.h"
+#include "harness/cli/cli.h"
 
 namespace amp_regress {
 namespace {
 
-// The tests that the filter selects run together, so they share workers and controls.
-class SelectedCells : public testing::Environment {
- public:
-  explicit SelectedCells(SuiteOptions options) : options_(std::move(options)) {}
-
-  void add(const testing::TestInfo* test, const Cell& cell) { tests_.emplace_back(test, cell); }
-
-  void SetUp() override {
-    std::vector<Cell> cells;
-    for (const auto& [test, cell] : tests_) {
-      if (test->should_run()) cells.push_back(cell);
-    }
-    run_ = std::make_unique<SuiteRun>(cells, options_);
-  }
-
-  void TearDown() override { run_.reset(); }
-
-  std::optional<Verdict> verdict(const Cell& cell) { return run_->verdict(cell); }
-
- private:
-  SuiteOptions options_;
-  std::vector<std::pair<const testing::TestInfo*, Cell>> tests_;
-  std::unique_ptr<SuiteRun> run_;
-};
-
 class CellTest : public testing::Test {
  public:
-  CellTest(SelectedCells& cells, Cell cell) : cells_(cells), cell_(std::move(cell)) {}
+  CellTest(CellTests& cells, std::size_t number) : cells_(cells), number_(number) {}
 
  private:
   void TestBody() override {
-    const Verdict verdict = cells_.verdict(cell_).value_or(skipped(cell_, "interrupted"));
-    if (verdict.status == Status::skip) GTEST_SKIP() << verdict.reasons.at(0);
-    RecordProperty("cell", verdict.name.id());
-    RecordProperty("emulated", verdict.emulated ? "true" : "false");
-    for (const std::string& note : verdict.notes) std::cout << note << '\n';
-    if (verdict.trace && !verdict.trace->unemulated_ops.empty()) {
-      std::cout << unemulated_ops_text(verdict.trace->unemulated_ops) << '\n';
-    }
-    if (verdict.status == Status::fail)
-      FAIL() << verdict.name.id() << '\n' << failure_text(verdict);
+    const CellTests::Test& test = cells_.tests()[number_];
+    const CellTests::Result result = cells_.wait_for(number_);
+    if (!result.skip_reason.empty()) GTEST_SKIP() << result.skip_reason;
+    RecordProperty("cell", test.cell);
+    RecordProperty("emulated", test.emulated ? "true" : "false");
+    for (const std::string& note : result.notes) std::cout << note << '\n';
+    if (!result.failure.empty()) FAIL() << test.cell << '\n' << result.failure;
   }
 
-  SelectedCells& cells_;
-  Cell cell_;
+  CellTests& cells_;
+  std::size_t number_;
+};
+
+class SelectedCells : public testing::Environment {
+ public:
+  explicit SelectedCells(CellTests& cells) : cells_(cells) {
+    for (const CellTests::Test& test : cells.tests()) {
+      const auto make = [&cells, number = registered_.size()]() -> testing::Test* {
+        return new CellTest(cells, number);
+      };
+      registered_.push_back(testing::RegisterTest(test.suite.c_str(), test.name.c_str(), nullptr,
+                                                  nullptr, __FILE__, __LINE__, make));
+    }
+  }
+
+  void SetUp() override {
+    std::vector<std::size_t> selected;
+    for (std::size_t i = 0; i < registered_.size(); ++i) {
+      if (registered_[i]->should_run()) selected.push_back(i);
+    }
+    cells_.start(selected);
+  }
+
+  void TearDown() override { cells_.stop(); }
+
+ private:
+  CellTests& cells_;
+  std::vector<const testing::TestInfo*> registered_;
 };
 
 int run_tests(int argc, char** argv) {
+  const auto golden_folder = start_program({AMP_REGRESS_PROGRAM, AMP_REGRESS_GOLDEN_FOLDER});
   testing::InitGoogleTest(&argc, argv);
-  // What GoogleTest left are our options, such as --emulate; its own filter selects the cells.
-  std::string all = "--all";
-  std::vector<char*> arguments(argv, argv + argc);
-  arguments.push_back(all.data());
-  const auto options = parse_options(static_cast<int>(arguments.size()), arguments.data(), "");
-  if (!options) return exit_passed;
-  if (options->out || options->command != Command::check) {
-    throw InputError(
-        "scenario_tests takes no command or --out; use --gtest_output, or amp_regress");
-  }
-  if (options->shard) {
-    throw InputError(
-        "scenario_tests takes no --shard; set GTEST_TOTAL_SHARDS and GTEST_SHARD_INDEX");
-  }
-
-  auto* const selected = new SelectedCells(suite_options(*options, AMP_REGRESS_GOLDEN_FOLDER));
-  testing::AddGlobalTestEnvironment(selected);
-  for (const Cell& cell : select_cells(options->selection)) {
-    const std::string name = fmt::format("{}_{}_{}_{}", cell.gpu.id, name_of(cell.precision),
-                                         cell.guard.name, name_of(cell.scaler));
-    selected->add(testing::RegisterTest(
-                      cell.scenario->name.c_str(), name.c_str(), nullptr, nullptr, __FILE__,
-                      __LINE__, [=]() -> testing::Test* { return new CellTest(*selected, cell); }),
-                  cell);
-  }
+  CellTests cells({argv, argv + argc}, golden_folder);
+  if (cells.tests().empty()) return 0;
+  testing::AddGlobalTestEnvironment(new SelectedCells(cells));
   const int status = RUN_ALL_TESTS();
   const bool filter_matched = testing::UnitTest::GetInstance()->test_to_run_count() > 0;
   // A shard may well be empty, but a filter that matches nothing must not pass.
   if (!filter_matched && std::getenv("GTEST_TOTAL_SHARDS") == nullptr) {
-    throw InputError("the filter matches no test; see --gtest_list_tests");
+    throw std::invalid_argument("the filter matches no test; see --gtest_list_tests");
   }
   return status;
 }
@@ -99,11 +76,10 @@ int run_tests(int argc, char** argv) {
 }  // namespace amp_regress
 
 int main(int argc, char** argv) {
-  amp_regress::serve_if_worker();
   try {
     return amp_regress::run_tests(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "scenario_tests: " << error.what() << '\n';
-    return amp_regress::exit_bad_input;
+    std::cerr << std::filesystem::path(argv[0]).filename().string() << ": " << error.what() << '\n';
+    return 2;
   }
 }

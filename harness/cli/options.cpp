@@ -9,6 +9,7 @@
 
 #include "harness/io/input_error.h"
 #include "harness/io/names.h"
+#include "harness/io/program_name.h"
 
 namespace amp_regress {
 namespace {
@@ -206,7 +207,7 @@ void refuse_misplaced_options(const CLI::App& app, const std::string& command) {
 std::optional<Options> parse_options(int argc, char** argv, const std::string& version) {
   Options options;
   CLI::App app("Reproduces mixed-precision training failures, and keeps them from coming back.",
-               "amp_regress");
+               program_name());
   app.fallthrough()->require_subcommand(0, 1);
   app.set_version_flag("--version", version);
   add_common_options(app, options);
@@ -218,7 +219,7 @@ std::optional<Options> parse_options(int argc, char** argv, const std::string& v
     app.exit(request);
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    throw InputError(fmt::format("{}\n  see amp_regress --help", error.what()));
+    throw InputError(fmt::format("{}\n  see {} --help", error.what(), program_name()));
   }
 
   for (CLI::App* const command : app.get_subcommands()) {
@@ -226,7 +227,8 @@ std::optional<Options> parse_options(int argc, char** argv, const std::string& v
     refuse_misplaced_options(app, command->get_name());
   }
   if (options.command == Command::check && app.count("--all") + app.count("--filter") == 0) {
-    throw InputError("say what to run: --all, or --filter GLOB\n  see amp_regress --help");
+    throw InputError(
+        fmt::format("say what to run: --all, or --filter GLOB\n  see {} --help", program_name()));
   }
   return options;
 }

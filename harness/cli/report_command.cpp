@@ -29,7 +29,7 @@ int merge_reports(const Options& options) {
   publish(report, options);
   int status = has_passed(report) ? exit_passed : exit_failed;
   for (const Problem& problem : report.problems) {
-    std::cerr << "amp_regress: " << problem.message << '\n';
+    complain(problem.message);
     if (problem.kind == Problem::Kind::unreadable) status = exit_bad_input;
   }
   return status;

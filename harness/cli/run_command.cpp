@@ -11,6 +11,7 @@
 #include "harness/io/files.h"
 #include "harness/io/input_error.h"
 #include "harness/io/names.h"
+#include "harness/io/program_name.h"
 #include "harness/report/output_folder.h"
 #include "harness/report/wording.h"
 #include "harness/suite/cells.h"
@@ -54,7 +55,7 @@ void print_run(const Verdict& verdict, const Trace& trace, Outcome outcome) {
 
 // Without --save, so that trying it replaces no checkpoint.
 std::string command_for(const Options& options) {
-  std::string command = "amp_regress run " + options.cell;
+  std::string command = program_name() + " run " + options.cell;
   if (options.selection.device != "auto") command += " --device " + options.selection.device;
   if (options.seed) command += fmt::format(" --seed {}", *options.seed);
   if (options.steps) command += fmt::format(" --steps {}", *options.steps);
@@ -108,7 +109,7 @@ int run_one_cell(const Options& options) {
     verdict.has_op_trace = options.trace_ops;
     print_run(verdict, trace, outcome);
   }
-  if (!result->failure.empty()) std::cerr << "amp_regress: " << result->failure << '\n';
+  if (!result->failure.empty()) complain(result->failure);
 
   RunReport report = empty_report(options);
   add_verdict(report, cell, verdict);

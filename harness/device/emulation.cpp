@@ -14,6 +14,7 @@
 #include "harness/device/autocast_policy.h"
 #include "harness/device/op_table.h"
 #include "harness/device/tensor_elements.h"
+#include "harness/io/input_error.h"
 
 namespace amp_regress {
 namespace {
@@ -69,6 +70,13 @@ std::shared_ptr<const void> share_process_settings() {
           }};
 }
 
+const Profile& profile_named(std::string_view name) {
+  if (const Profile* const profile = find_profile(name)) return *profile;
+  std::string message = "cannot emulate \"" + std::string(name) + "\"; the choices are:";
+  for (const Profile& profile : profiles()) message.append(" ").append(profile.name);
+  throw InputError(message);
+}
+
 bool tf32_is_allowed(Operation operation) {
   const auto op =
       operation == Operation::matrix_product ? at::Float32Op::MATMUL : at::Float32Op::CONV;
@@ -83,6 +91,8 @@ Emulation::Emulation(const Profile& profile, int rounding_variant)
       rounding_variant_(rounding_variant),
       process_settings_(share_process_settings()),
       outer_(std::exchange(innermost, this)) {}
+
+Emulation::Emulation(std::string_view gpu) : Emulation(profile_named(gpu)) {}
 
 Emulation::~Emulation() {
   innermost = outer_;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <string_view>
 
 #include "harness/arithmetic/profile.h"
 #include "harness/device/op_hook.h"
@@ -19,6 +20,8 @@ class Emulation {
   /// A `rounding_variant` other than 0 gives an equally valid run that differs in rounding and
   /// order of summation, as another library version might.
   explicit Emulation(const Profile& profile, int rounding_variant = 0);
+  /// By the name that --emulate takes. Throws InputError for an unknown one.
+  explicit Emulation(std::string_view gpu);
   ~Emulation();
   Emulation(const Emulation&) = delete;
   Emulation& operator=(const Emulation&) = delete;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "harness/io/files.h"
+#include "harness/io/program_name.h"
 #include "harness/report/output_folder.h"
 #include "harness/trace/comparison.h"
 #include "harness/trace/op_trace.h"
@@ -59,9 +60,9 @@ std::vector<std::string> differences(const fs::path& folder_a, const StoredCell&
     const auto op = first_differing_op(load_op_trace(folder_a, a), load_op_trace(folder_b, b));
     lines.push_back("first op: " + op.value_or("none differs in the steps that both recorded"));
   } else {
-    lines.push_back(fmt::format(
-        "for the first op, record both again:  amp_regress run {} --trace-ops --out DIR",
-        a.name.id()));
+    lines.push_back(
+        fmt::format("for the first op, record both again:  {} run {} --trace-ops --out DIR",
+                    program_name(), a.name.id()));
   }
   return lines;
 }

@@ -12,7 +12,7 @@ namespace amp_regress {
 namespace {
 
 constexpr double masked_out = -std::numeric_limits<double>::infinity();
-constexpr std::int64_t batch = 2;
+constexpr std::int64_t sequences = 2;
 constexpr std::int64_t heads = 2;
 
 enum class Mask : std::uint8_t { none, causal, padding, scattered, additive };
@@ -45,11 +45,11 @@ constexpr auto shapes = std::to_array<Shape>({
 
 // As the call takes it: boolean, or to be added, or undefined.
 at::Tensor draw_mask(const Shape& shape, Format format, Random& random) {
-  const std::array sizes{batch, std::int64_t{1}, shape.queries, shape.keys};
+  const std::array sizes{sequences, std::int64_t{1}, shape.queries, shape.keys};
   const at::Tensor columns = at::arange(shape.keys);
   switch (shape.mask) {
     case Mask::padding:  // The short sequence leaves whole tiles of keys masked.
-      return (columns < at::tensor({shape.keys - 3, std::int64_t{5}}).view({batch, 1, 1, 1}))
+      return (columns < at::tensor({shape.keys - 3, std::int64_t{5}}).view({sequences, 1, 1, 1}))
           .expand(sizes)
           .contiguous();
     case Mask::scattered:
@@ -125,8 +125,8 @@ at::Tensor attend(AttentionBackend backend, const Shape& shape, const Tensors& x
 std::vector<KernelCase> attention_cases(AttentionBackend backend, Format format, Random& random) {
   std::vector<KernelCase> cases;
   for (const Shape& shape : shapes) {
-    const std::array query_sizes{batch, heads, shape.queries, shape.width};
-    const std::array key_sizes{batch, shape.key_heads, shape.keys, shape.width};
+    const std::array query_sizes{sequences, heads, shape.queries, shape.width};
+    const std::array key_sizes{sequences, shape.key_heads, shape.keys, shape.width};
     const Tensors operands{draw_in(format, random, query_sizes, shape.offset, shape.deviation),
                            draw_in(format, random, key_sizes, -shape.offset, shape.deviation),
                            draw_in(format, random, key_sizes)};

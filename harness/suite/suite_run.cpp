@@ -10,6 +10,7 @@
 #include "harness/device/nearest_profile.h"
 #include "harness/io/files.h"
 #include "harness/io/names.h"
+#include "harness/io/program_name.h"
 #include "harness/report/output_folder.h"
 #include "harness/suite/cells.h"
 #include "harness/suite/selection.h"
@@ -46,13 +47,13 @@ Cell on_nearest_profile(Cell cell) {
 void suggest_commands(Verdict& verdict, const Cell& cell, const SuiteOptions& options) {
   const std::string seed = options.seed ? fmt::format(" --seed {}", *options.seed) : "";
   verdict.next_commands.push_back(
-      fmt::format("look closer:  amp_regress explain {}{}", cell.name().id(), seed));
+      fmt::format("look closer:  {} explain {}{}", program_name(), cell.name().id(), seed));
   // accept would refuse any other failure.
   const bool only_golden_failed =
       verdict.outcome == verdict.expected && verdict.resume != Match::mismatch;
   if (!verdict.golden || !only_golden_failed) return;
   verdict.next_commands.push_back(
-      fmt::format("if intended:  amp_regress accept {}{}", options_selecting(cell),
+      fmt::format("if intended:  {} accept {}{}", program_name(), options_selecting(cell),
                   options.golden_folder_is_default
                       ? ""
                       : " --golden " + shell_quoted(options.golden_folder.string())));
@@ -162,7 +163,7 @@ std::optional<Verdict> SuiteRun::judge_run(const Cell& cell, const JobResult* re
   Verdict verdict = unjudged(cell, *result);
   verdict.expected = cell.scenario->expect(cell);
   verdict.control_trace = control->trace;
-  verdict.command = "amp_regress " + options_selecting(cell);
+  verdict.command = program_name() + ' ' + options_selecting(cell);
   if (options_.seed) verdict.command += fmt::format(" --seed {}", *options_.seed);
   if (!result->trace) return verdict;
   // A control that broke down fails on its own account, and is nothing to measure against.

@@ -48,7 +48,9 @@ std::optional<at::ScalarType> readable_type(const StoredTensor& stored, const at
   return std::nullopt;
 }
 
-void restore(const at::Tensor& tensor, const std::string& name, const Checkpoint& checkpoint) {
+// Throws unless the checkpoint has values for `tensor`.
+at::ScalarType stored_type(const at::Tensor& tensor, const std::string& name,
+                           const Checkpoint& checkpoint) {
   const auto found = checkpoint.tensors.find(name);
   if (found == checkpoint.tensors.end()) {
     throw InputError(fmt::format("{}: {} is missing", checkpoint.file, name));
@@ -56,11 +58,16 @@ void restore(const at::Tensor& tensor, const std::string& name, const Checkpoint
   const StoredTensor& stored = found->second;
   const auto type = readable_type(stored, tensor);
   if (!type || stored.shape != tensor.sizes().vec()) {
-    throw InputError(fmt::format("{}: {} is {} [{}], but this cell's is {} [{}]", checkpoint.file,
+    throw InputError(fmt::format("{}: {} is {} [{}], but this run's is {} [{}]", checkpoint.file,
                                  name, stored.dtype, fmt::join(stored.shape, ", "),
                                  dtype_name(tensor), fmt::join(tensor.sizes().vec(), ", ")));
   }
-  const at::Tensor host = at::empty(stored.shape, *type);
+  return *type;
+}
+
+void restore(const at::Tensor& tensor, const std::string& name, const Checkpoint& checkpoint) {
+  const StoredTensor& stored = checkpoint.tensors.at(name);
+  const at::Tensor host = at::empty(stored.shape, stored_type(tensor, name, checkpoint));
   std::ranges::copy(stored.bytes, static_cast<char*>(host.mutable_data_ptr()));
   tensor.copy_(host);
 }
@@ -78,20 +85,22 @@ std::string save_checkpoint(State state, const Trace& trace) {
   return checkpoint_bytes(trace, std::move(tensors));
 }
 
-std::vector<std::string> load_checkpoint(Trainer& trainer, const Checkpoint& checkpoint) {
+std::vector<std::string> restore_state(const State& state, const Checkpoint& checkpoint) {
   const PlainOps plain;
-  const State state = trainer.state();
   const std::set<std::string> wanted = scalers_in(state);
   const std::set<std::string> stored = scalers_in(checkpoint.tensors);
   for (const auto& [name, tensor] : checkpoint.tensors) {
     if (state.contains(name) || !wanted.contains(scaler_owning(name))) continue;
     throw InputError(
-        fmt::format("{}: holds {}, which this cell has no place for", checkpoint.file, name));
+        fmt::format("{}: holds {}, which this run has no place for", checkpoint.file, name));
+  }
+  for (const auto& [name, tensor] : state) {  // A misfit is found before anything is changed.
+    if (!stored.contains(scaler_owning(name))) continue;
+    stored_type(tensor, name, checkpoint);
   }
   for (const auto& [name, tensor] : state) {
     if (stored.contains(scaler_owning(name))) restore(tensor, name, checkpoint);
   }
-  trainer.adopt_state();
 
   std::vector<std::string> warnings;
   for (const std::string& scaler : wanted) {
@@ -102,8 +111,14 @@ std::vector<std::string> load_checkpoint(Trainer& trainer, const Checkpoint& che
   for (const std::string& scaler : stored) {
     if (wanted.contains(scaler)) continue;
     warnings.push_back(
-        fmt::format("{} has {} state, which this cell does not use", checkpoint.file, scaler));
+        fmt::format("{} has {} state, which this run does not use", checkpoint.file, scaler));
   }
+  return warnings;
+}
+
+std::vector<std::string> load_checkpoint(Trainer& trainer, const Checkpoint& checkpoint) {
+  std::vector<std::string> warnings = restore_state(trainer.state(), checkpoint);
+  trainer.adopt_state();
   return warnings;
 }
 

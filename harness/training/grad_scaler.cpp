@@ -1,11 +1,19 @@
 #include "harness/training/grad_scaler.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
+#include <torch/optim/optimizer.h>
 
 #include <map>
 #include <vector>
 
 namespace amp_regress {
+namespace {
+
+constexpr const char* already_unscaled =
+    "GradScaler has already unscaled these gradients since its last update";
+
+}  // namespace
 
 GradScaler::GradScaler(at::Device device, const GradScalerOptions& options)
     : scale_(at::full({}, options.init_scale, at::device(device).dtype(at::kFloat))),
@@ -19,17 +27,45 @@ GradScaler::GradScaler(at::Device device, const GradScalerOptions& options)
               options.growth_factor, " and ", options.backoff_factor);
 }
 
-void GradScaler::unscale(at::TensorList gradients) {
-  TORCH_CHECK(!unscaled_, "GradScaler has already unscaled these gradients since its last update");
+void GradScaler::unscale_into(at::Tensor& found, at::TensorList gradients) const {
   std::map<at::ScalarType, std::vector<at::Tensor>> by_type;
   for (const at::Tensor& gradient : gradients) by_type[gradient.scalar_type()].push_back(gradient);
   TORCH_CHECK(!by_type.contains(at::kHalf),
               "GradScaler cannot unscale fp16 gradients; keep trainable parameters in fp32");
   const at::Tensor inverse = scale_.to(at::kDouble).reciprocal().to(at::kFloat);
   for (const auto& [type, group] : by_type) {
-    at::_amp_foreach_non_finite_check_and_unscale_(group, found_overflow_, inverse);
+    at::_amp_foreach_non_finite_check_and_unscale_(group, found, inverse);
   }
+}
+
+void GradScaler::unscale(at::TensorList gradients) {
+  TORCH_CHECK(!unscaled_, already_unscaled);
+  unscale_into(found_overflow_, gradients);
   unscaled_ = true;
+}
+
+void GradScaler::unscale(torch::optim::Optimizer& optimizer) {
+  TORCH_CHECK(!overflowed_.contains(&optimizer), already_unscaled);
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> gradients;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      const at::Tensor& gradient = parameter.grad();
+      if (!gradient.defined()) continue;
+      gradients.push_back(gradient.is_sparse() ? gradient._values() : gradient);
+    }
+  }
+  at::Tensor found = at::zeros_like(found_overflow_);
+  unscale_into(found, gradients);
+  overflowed_[&optimizer] = found.item<float>() != 0;
+  found_overflow_.add_(found);
+}
+
+bool GradScaler::step(torch::optim::Optimizer& optimizer) {
+  if (!overflowed_.contains(&optimizer)) unscale(optimizer);
+  if (overflowed_.at(&optimizer)) return false;
+  optimizer.step();
+  return true;
 }
 
 bool GradScaler::found_overflow() const { return found_overflow_.item<float>() != 0; }
@@ -39,6 +75,7 @@ void GradScaler::update() {
                          backoff_factor_.item<double>(), growth_interval_.item<std::int64_t>());
   found_overflow_.zero_();
   unscaled_ = false;
+  overflowed_.clear();
 }
 
 State GradScaler::state() const {

@@ -3,8 +3,13 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <map>
 
 #include "harness/training/state.h"
+
+namespace torch::optim {
+class Optimizer;
+}
 
 namespace amp_regress {
 
@@ -17,7 +22,7 @@ struct GradScalerOptions {
 };
 
 /// PyTorch's dynamic loss scaler, which LibTorch lacks. Each step: backward from `scale(loss)`,
-/// `unscale` once, step the optimiser unless `found_overflow`, then `update`.
+/// `step` for each optimiser, then `update`.
 class GradScaler {
  public:
   explicit GradScaler(at::Device device, const GradScalerOptions& options = {});
@@ -26,8 +31,15 @@ class GradScaler {
 
   /// Divides the scale out in place, and looks for non-finite values. Throws where PyTorch does:
   /// on a second call in one step, and on fp16 gradients.
-  void unscale(at::TensorList gradients);
+  void unscale(torch::optim::Optimizer& optimizer);
 
+  /// Unscales unless that is done, and steps unless this optimiser's gradients overflowed. Returns
+  /// whether it stepped.
+  bool step(torch::optim::Optimizer& optimizer);
+
+  /// For an optimiser of another kind: unscale all gradients at once, and step unless
+  /// `found_overflow`.
+  void unscale(at::TensorList gradients);
   [[nodiscard]] bool found_overflow() const;
 
   /// Backs off after an overflow, and grows after `growth_interval` steps without one.
@@ -39,6 +51,8 @@ class GradScaler {
   [[nodiscard]] State state() const;
 
  private:
+  void unscale_into(at::Tensor& found, at::TensorList gradients) const;
+
   at::Tensor scale_;
   at::Tensor growth_factor_;
   at::Tensor backoff_factor_;
@@ -46,6 +60,7 @@ class GradScaler {
   at::Tensor growth_tracker_;
   at::Tensor found_overflow_;
   bool unscaled_ = false;
+  std::map<const torch::optim::Optimizer*, bool> overflowed_;  ///< Those unscaled in this step.
 };
 
 }  // namespace amp_regress

@@ -17,7 +17,7 @@ struct Replay : torch::CustomClassHolder {
   Block run;
 };
 
-struct Checkpoint : torch::autograd::Function<Checkpoint> {
+struct CheckpointedBlock : torch::autograd::Function<CheckpointedBlock> {
   // `anchor` needs a gradient, so that backward reaches the block's parameters also when `input`
   // needs none.
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
@@ -51,7 +51,7 @@ at::Tensor gradient_checkpoint(const Block& block, const at::Tensor& input, Rand
         c10::make_scope_exit([&random, now = std::exchange(random, draws)] { random = now; });
     return block(saved);
   };
-  return Checkpoint::apply(input, at::empty({0}).requires_grad_(), block, replay);
+  return CheckpointedBlock::apply(input, at::empty({0}).requires_grad_(), block, replay);
 }
 
 }  // namespace amp_regress

@@ -13,7 +13,7 @@ at::Tensor attend(const Tensors& x, const std::optional<at::Tensor>& mask = {},
 
 const std::vector<std::vector<std::int64_t>> heads{{2, 4, 5, 8}, {2, 4, 7, 8}, {2, 4, 7, 6}};
 
-const std::vector<Case> routes{
+const std::vector<Case> attention_routes{
     {"plain", heads, [](const Tensors& x) { return attend(x); }},
     {"unbatched", {{5, 8}, {7, 8}, {7, 6}}, [](const Tensors& x) { return attend(x); }},
     {"shared_keys",
@@ -56,7 +56,7 @@ TEST_P(AttentionRoute, MatchesFp64) {
   expect_close_to_fp64(GetParam().function, inputs_of(GetParam().shapes));
 }
 
-INSTANTIATE_TEST_SUITE_P(All, AttentionRoute, testing::ValuesIn(routes));
+INSTANTIATE_TEST_SUITE_P(All, AttentionRoute, testing::ValuesIn(attention_routes));
 
 TEST(Attention, ScoresPastTheFp16LimitStayFinite) {
   const DeviceScope device = on("a100");

@@ -15,7 +15,7 @@ Function convolution(const std::vector<std::int64_t>& stride,
   };
 }
 
-const std::vector<Case> routes{
+const std::vector<Case> convolution_routes{
     {"one_d", {{2, 3, 11}, {4, 3, 3}, {4}}, convolution({2}, {1}, {1})},
     {"two_d", {{2, 3, 6, 7}, {4, 3, 3, 2}, {4}}, convolution({1, 2}, {1, 0}, {1, 1})},
     {"three_d", {{1, 2, 4, 5, 3}, {3, 2, 2, 3, 2}}, convolution({1, 2, 1}, {1, 1, 0}, {2, 1, 1})},
@@ -50,7 +50,7 @@ TEST_P(ConvolutionRoute, MatchesFp64) {
   expect_close_to_fp64(GetParam().function, inputs_of(GetParam().shapes));
 }
 
-INSTANTIATE_TEST_SUITE_P(All, ConvolutionRoute, testing::ValuesIn(routes));
+INSTANTIATE_TEST_SUITE_P(All, ConvolutionRoute, testing::ValuesIn(convolution_routes));
 
 TEST(ConvolutionOps, KeepsChannelsLast) {
   const DeviceScope device = on("a100");

@@ -10,7 +10,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-const std::vector<Case> routes{
+const std::vector<Case> matrix_routes{
     {"mm", {{5, 37}, {37, 6}}, [](const Tensors& x) { return at::mm(x[0], x[1]); }},
     {"transposed", {{37, 5}, {6, 37}}, [](const Tensors& x) { return at::mm(x[0].t(), x[1].t()); }},
     {"strided",
@@ -58,7 +58,7 @@ TEST_P(MatrixRoute, MatchesFp64) {
   expect_close_to_fp64(GetParam().function, inputs_of(GetParam().shapes));
 }
 
-INSTANTIATE_TEST_SUITE_P(All, MatrixRoute, testing::ValuesIn(routes));
+INSTANTIATE_TEST_SUITE_P(All, MatrixRoute, testing::ValuesIn(matrix_routes));
 
 at::Tensor reference_product(const Arithmetic& arithmetic, const at::Tensor& a,
                              const at::Tensor& b) {

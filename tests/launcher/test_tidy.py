@@ -54,3 +54,15 @@ def test_a_file_that_nothing_compiles_fails(tidy):
     result = tidy("forgotten.cpp")
     assert result.returncode == 1
     assert "no CMake target compiles" in result.stdout
+
+
+def test_a_whole_batch_is_checked_as_one_and_part_of_one_alone(tidy, tmp_path):
+    batch = tmp_path / "Unity/unity_0.cxx"
+    batch.parent.mkdir()
+    entry = {"directory": ".", "file": str(batch), "command": f"{tmp_path}/g++ -c {batch}"}
+    (tmp_path / "compile_commands.json").write_text(json.dumps([entry]))
+
+    batch.write_text(f'#include "{tmp_path}/a.cpp"\n// a finding in the batch\n')
+    assert tidy("a.cpp").stdout == "// a finding in the batch\n"
+    batch.write_text(f'#include "{tmp_path}/a.cpp"\n#include "{tmp_path}/b.cpp"\n// a finding\n')
+    assert tidy("a.cpp", "its own finding").stdout == "its own finding\n"

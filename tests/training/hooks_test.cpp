@@ -143,7 +143,7 @@ TEST_F(Hooks, ACheckpointWidensIntoFp32ButNeverNarrows) {
   const std::string narrow_bytes = save_checkpoint(narrow.state(), {});
   const std::string wide_bytes = save_checkpoint(wide.state(), {});
   EXPECT_THAT([&] { load_checkpoint(narrow, parse_checkpoint(wide_bytes, "wide")); },
-              ThrowsMessage<InputError>(HasSubstr("but this cell's is F16")));
+              ThrowsMessage<InputError>(HasSubstr("but this run's is F16")));
 
   load_checkpoint(wide, parse_checkpoint(narrow_bytes, "narrow"));
   EXPECT_TRUE(same_bits(wide.state().at("model.0.weight").detach(),

@@ -1,0 +1,7 @@
+// Writing a scenario: Scenario, RegisteredScenario, Guard, Setup, Cell, Task, MicroBatch, Step,
+// Random, and `call` or ModuleCall to let `explain` name modules. docs/cpp_library.md lists what is
+// promised.
+#pragma once
+
+#include "harness/suite/scenario.h"
+#include "harness/training/module_call.h"

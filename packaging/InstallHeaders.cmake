@@ -1,0 +1,25 @@
+# Installs the public headers and the two main files, with every header that they reach. Those go
+# under amp_regress/detail, so that no folder of ours lands on a user's include path.
+
+function(stage file target)
+  file(READ "${source_folder}/${file}" text)
+  string(REGEX MATCHALL "#include \"harness/[^\"]+" includes "${text}")
+  string(REGEX REPLACE "#include \"harness/" "#include \"amp_regress/detail/" text "${text}")
+  file(WRITE "${staged}/tree/${target}" "${text}")
+  list(TRANSFORM includes REPLACE "^#include \"harness/" "")
+  foreach(header IN LISTS includes)
+    if(NOT EXISTS "${staged}/tree/include/amp_regress/detail/${header}")
+      stage("harness/${header}" "include/amp_regress/detail/${header}")
+    endif()
+  endforeach()
+endfunction()
+
+file(REMOVE_RECURSE "${staged}/tree")
+file(GLOB public RELATIVE "${source_folder}" "${source_folder}/include/amp_regress/*.h")
+foreach(header IN LISTS public)
+  stage("${header}" "${header}")
+endforeach()
+foreach(main IN ITEMS main.cpp gtest_main.cpp)
+  stage("harness/cli/${main}" "lib/cmake/amp_regress/${main}")
+endforeach()
+file(INSTALL "${staged}/tree/include" "${staged}/tree/lib" DESTINATION "${CMAKE_INSTALL_PREFIX}")
