@@ -1,4 +1,4 @@
-"""The archive that CPack builds, unpacked somewhere else, and a project that is built against it."""
+"""The archive that CPack builds, unpacked elsewhere, and a project built against it."""
 
 import os
 import re
@@ -87,7 +87,8 @@ def test_a_mismatched_libtorch_is_named(orphan, tmp_path):
 
 def test_find_package_refuses_a_mismatched_libtorch(prefix, cache, tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.25)\nproject(p NONE)\nfind_package(amp_regress REQUIRED)\n"
+        "cmake_minimum_required(VERSION 3.25)\nproject(p NONE)\n"
+        "find_package(amp_regress REQUIRED)\n"
     )
     other = fake_libtorch(tmp_path / "other", "2.99.1")
     options = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DAMP_REGRESS_TORCH={other}"]
