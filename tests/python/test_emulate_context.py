@@ -132,3 +132,14 @@ def test_what_needs_cuda_itself_stops():
             torch.cuda.CUDAGraph()
         with pytest.raises(UnsupportedError, match="needs CUDA itself"):
             torch.cuda.cudart()
+
+
+def test_a_triton_kernel_stops():
+    triton = pytest.importorskip("triton", reason="only PyTorch's CUDA builds bring it")
+
+    @triton.jit
+    def kernel(pointer):
+        pass
+
+    with emulate("a100"), pytest.raises(UnsupportedError, match="Triton"):
+        kernel[(1,)](torch.ones(1, device="cuda"))
