@@ -27,8 +27,8 @@ MUTATIONS = [
     Mutation(
         "The gradients are never unscaled",
         SCALER,
-        "found_overflow_, inverse)",
-        "found_overflow_, at::ones_like(inverse))",
+        "found, inverse)",
+        "found, at::ones_like(inverse))",
         MLP,
     ),
     Mutation(
