@@ -77,8 +77,11 @@ void SmallValues::note_update(const ObservedOp& op, const SiteTracker& sites) {
     const at::Tensor lost = change.masked_fill(weight != input->earlier, 0);
     const auto largest = lost.max().item<double>();
     const double share = nonzeros_in(lost) / nonzeros_in(change);
-    if (!(share > harmful_update_loss) || (lost_update_ && lost_update_->reference >= largest)) {
-      continue;
+    if (!(share > harmful_update_loss)) continue;
+    if (lost_update_) {  // Weight decay is lost first, but the gradient's step matters more.
+      const Site& known = lost_update_->site;
+      const bool is_repeat = known.op == op.name() && known.step < sites.step();
+      if (is_repeat || lost_update_->reference >= largest) continue;
     }
     lost_update_ = op.fault(sites.site(op, &output), FaultKind::update_lost, output);
     lost_update_->reference = largest;

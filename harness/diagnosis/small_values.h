@@ -21,7 +21,7 @@ class SmallValues {
   /// The first op that flushed a good part of a gradient's magnitude.
   [[nodiscard]] const std::optional<Fault>& flush() const { return flush_; }
 
-  /// Of the updates that were mostly lost, the largest.
+  /// Of the updates that were mostly lost, the largest, in the first step that lost it.
   [[nodiscard]] const std::optional<Fault>& lost_update() const { return lost_update_; }
 
  private:

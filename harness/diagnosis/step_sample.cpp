@@ -45,6 +45,14 @@ double relative_error(const std::vector<double>& values, const std::vector<doubl
   return squares == 0 ? 0 : std::sqrt(differences / squares);
 }
 
+// Many ops only move values about, whatever their type.
+bool is_exact(const ObservedOp& op, const std::vector<double>& values) {
+  if (!is_low_precision(op.outputs()[0].tensor.scalar_type()) || op.multiply_adds() > 0)
+    return false;
+  const std::vector<at::Tensor> wide = op.outputs_in(at::kFloat);
+  return !wide.empty() && sample_of(wide[0]) == values;
+}
+
 bool has_axes(const Operand& operand) { return operand.tensor.dim() > 0; }
 
 double unit_roundoff_of(const ObservedOp& op, at::ScalarType type) {
@@ -69,6 +77,7 @@ void StepSample::note(const ObservedOp& op, const SiteTracker& sites) {
                 .values = sample_of(output.tensor),
                 .unit_roundoff = unit_roundoff_of(op, output.tensor.scalar_type()),
                 .is_product = op.multiply_adds() > 0};
+  if (is_exact(op, result.values)) result.unit_roundoff = 0;
   for (const Operand& input : op.inputs()) {
     const auto maker = makers_.find(storage_key(input.tensor));
     if (maker != makers_.end()) result.sources.push_back(maker->second.place);
@@ -79,7 +88,7 @@ void StepSample::note(const ObservedOp& op, const SiteTracker& sites) {
                         op.inputs()[0].tensor.sizes() == output.tensor.sizes() &&
                         op.inputs()[0].tensor.scalar_type() != output.tensor.scalar_type();
     result.own_error = rounds ? relative_error(result.values, sample_of(op.inputs()[0].tensor)) : 0;
-    if (!rounds && !op.inputs().empty()) result.unit_roundoff = 0;
+
   } else if (std::ranges::any_of(op.inputs(), has_axes)) {  // Scalars alone may be a scaled loss.
     result.key = fmt::format("{} {} {}", result.fault.site.module, op.base_name(),
                              result.fault.result.shape);
@@ -97,11 +106,10 @@ std::size_t StepSample::culprit_behind(std::size_t place, const std::vector<doub
   while (!results_[place].sources.empty()) {
     const Result& result = results_[place];
     const std::size_t source = std::ranges::max(result.sources, {}, size_of_error);
-    // Casting a value that is already this coarse changes nothing.
-    const bool rounded = result.unit_roundoff > 0 && result.own_error != 0.0;
+
     const bool is_own = errors[place] <= 4 * result.unit_roundoff ||
                         (result.is_product && errors[source] < errors[place] / 2);
-    if ((rounded && is_own) || errors[source] == 0) break;
+    if ((result.unit_roundoff > 0 && is_own) || errors[source] == 0) break;
     place = source;
   }
   return place;

@@ -27,7 +27,7 @@ class StepSample {
     Fault fault;
     std::vector<double> values;
     std::vector<std::size_t> sources;  ///< Places in `results_`.
-    double unit_roundoff = 0;          ///< Of the format that it rounded to; 0 for fp32.
+    double unit_roundoff = 0;          ///< Of the format that it rounded to; 0 if it did not.
     bool is_product = false;
     /// For a copy or a cast, which the fp32 run may not have: the error that it added.
     std::optional<double> own_error;

@@ -194,7 +194,7 @@ TEST(Explain, AFixedScaleTooLowFlushesGradientsToZero) {
 }
 
 TEST(Explain, RoundingThatACancellationMagnifies) {
-  const Function offset = [](const at::Tensor& x) { return x + 2048 - 2048; };
+  const Function offset = [](const at::Tensor& x) { return (x + 2048).flip(0).flip(0) - 2048; };
   const Explanation explanation =
       Regression{.plants = {unchanged, offset}, .precision = bf16}.explained();
   EXPECT_EQ(answer_of(explanation), "lost_precision forward 3 aten::add");

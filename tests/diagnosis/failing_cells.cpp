@@ -33,7 +33,7 @@ const std::vector<Answer> answers{
     {"batch_norm_poisoned/*/off", Cause::result_too_large, "forward/fc1/aten::addmm",
      "fp32_modules"},
     {"bf16_lost_updates/*", Cause::updates_rounded_away, "update/*/aten::addcdiv_", "remedy"},
-    {"bf16_rotary_positions/*", Cause::lost_precision, "forward/*rotary/aten::*", "fp32_modules"},
+    {"bf16_rotary_positions/*", Cause::lost_precision, "forward/*rotary/aten::mm", "fp32_modules"},
     {"clip_before_unscale/*", Cause::changed_while_scaled, "update/fc?/aten::mul_", "remedy"},
     {"conv_overflow/*", Cause::running_sum_overflow, "forward/decoder.conv/aten::convolution",
      "other_gpu"},
