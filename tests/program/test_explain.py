@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 CONVOLUTION = "conv_overflow/emu_gtx1660/fp16/none/dynamic"
 ECT = "ect_loss_nan/emu_a100/fp16/none"
@@ -75,3 +76,16 @@ def test_fails_only_when_it_could_not_analyse_the_cell(suite):
     assert "the nearest are" in suite("explain smal/emu_a100/fp16/none/off", status=2).stderr
     missing = suite("explain small/emu_a100/fp16/none/off --resume absent", status=2)
     assert "absent" in missing.stderr
+
+
+def members(value, path=""):
+    if isinstance(value, list):
+        return {name for item in value for name in members(item, path)}
+    if isinstance(value, dict):
+        return {n for key, item in value.items() for n in members(item, f"{path}/{key}")}
+    return {path}
+
+
+def test_the_file_keeps_every_member_of_its_stored_sample(amp):
+    sample = json.loads((Path(__file__).parents[1] / "formats/v1/explain.json").read_text())
+    assert members(sample) <= members(explained(amp, CONVOLUTION)[1])
