@@ -21,7 +21,9 @@ MOST_BYTES_PER_STEP = 300
 
 
 def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    """Without the pages of files: a scaler's first overflow runs code that was not loaded yet."""
+    _, resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[:3])
+    return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
 
 
 class Growth:
