@@ -29,6 +29,16 @@ add_executable(fixture_suite fixtures/main.cpp ${fixture_scenarios})
 target_link_libraries(fixture_suite PRIVATE amp_regress_cli amp_regress_models)
 reuse_torch_header(fixture_suite)
 
+# The scenario of the guide to adding one, as the page has it.
+set(guide "${PROJECT_SOURCE_DIR}/docs/adding_a_scenario.md")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${guide}")
+file(READ "${guide}" text)
+string(REGEX MATCH "```cpp\n([^`]*)```" text "${text}")
+file(CONFIGURE OUTPUT guide_scenario.cpp CONTENT "${CMAKE_MATCH_1}" @ONLY)
+add_executable(guide_suite fixtures/main.cpp "${CMAKE_CURRENT_BINARY_DIR}/guide_scenario.cpp")
+target_link_libraries(guide_suite PRIVATE amp_regress_cli amp_regress_models)
+reuse_torch_header(guide_suite)
+
 add_executable(record_cases reference/record_cases.cpp)
 target_link_libraries(record_cases PRIVATE amp_regress_models)
 reuse_torch_header(record_cases)
