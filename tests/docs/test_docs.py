@@ -1,5 +1,6 @@
 """The docs' links lead somewhere, their commands work, and their output is the program's."""
 
+import itertools
 import re
 import shlex
 from pathlib import Path
@@ -66,7 +67,7 @@ def selections():
             if not line.startswith("./amp_regress") or "$" in line or "cuda" in line:
                 continue
             words = shlex.split(line, comments=True)
-            pairs = list(zip(words, words[1:], strict=False))
+            pairs = list(itertools.pairwise(words))
             options = [w for pair in pairs if pair[0] in ("--filter", "--emulate") for w in pair]
             for command, cell in pairs:
                 if command in ("run", "explain"):
