@@ -37,6 +37,29 @@ jobs:
           overwrite: true
           retention-days: 7
 
+  slow:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        checks:
+          - seeds false_alarms explain
+          - vector_targets qemu recorder_cost fuzz
+          - mutations
+          - newer_libtorch cpp_package
+          - wheel
+          - python_package
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/hosted
+      - run: sudo apt-get update && sudo apt-get install --yes qemu-user
+      - env:
+          CHECKS: ${{ matrix.checks }}
+        run: xargs ci/nightly <<<"$CHECKS"
+
   real:
     # A JSON list, such as ["cuda_h100", "cuda_t4"]. Each name is also a runner's label.
     if: vars.GPU_DEVICES != '' && vars.GPU_DEVICES != '[]'

@@ -26,7 +26,14 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/hosted
+      - name: Install nvcc and cuDNN, so that the CUDA modules are built
+        run: |
+          "$CONDA/bin/conda" create --yes --quiet --prefix "$RUNNER_TEMP/cuda" --override-channels \
+            --channel conda-forge cuda-nvcc=13.0 cudnn=9
+          echo "CUDA_HOME=$RUNNER_TEMP/cuda" >>"$GITHUB_ENV"
       - run: ci/test
+      - name: Check that they were
+        run: ls build/bin/libamp_regress_{dot_products,cudnn_convolution}.so
       - name: Run the cells
         if: ${{ !cancelled() }}
         run: ./amp_regress --all --out out/report

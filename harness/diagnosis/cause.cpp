@@ -73,7 +73,7 @@ Finding scaled_twice(const Evidence& evidence, Trials& trials) {
                    fmt::format("The loss is scaled twice. With the scaler's own scale divided "
                                "out, the gradients are still {:.0f} times too large, in fp32 too.",
                                ratio),
-                   evidence.nonfinite ? evidence.nonfinite : evidence.skipped_overflow};
+                   evidence.nonfinite};
 }
 
 Finding fails_in_fp32(const Evidence& evidence, Trials& trials) {

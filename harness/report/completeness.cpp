@@ -44,7 +44,9 @@ std::vector<Problem> missing_shards(const std::vector<ShardRecord>& shards) {
 std::vector<Problem> missing_devices(const RunReport& report) {
   std::set<std::string> present;
   for (const Verdict& cell : report.cells) {
-    if (cell.status != Status::skip) present.insert(cell.name.device);
+    // A cell from `run` has no expectation, and proves nothing of its device.
+    if (cell.status == Status::fail || (cell.status == Status::pass && cell.expected))
+      present.insert(cell.name.device);
   }
   std::vector<Problem> problems;
   for (const std::string& device : report.required_devices) {

@@ -42,6 +42,7 @@ std::string entry_text(const Verdict& cell) {
   if (cell.status == Status::skip) return "skipped";
   const std::string_view outcome = cell.outcome ? name_of(*cell.outcome) : "no result";
   if (cell.status == Status::fail) return fmt::format("FAIL {}", outcome);
+  if (!cell.expected) return fmt::format("not judged: {}", outcome);
   return fmt::format("ok {}{}", cell.outcome == Outcome::healthy ? "" : "reproduced ", outcome);
 }
 

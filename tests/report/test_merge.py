@@ -98,3 +98,8 @@ def test_absent_traces_cost_only_the_plots_but_damaged_ones_are_bad_input(report
 def test_a_bad_call_writes_nothing(reporter, arguments, message):
     assert message in reporter(f"report {arguments} --out out", status=2).stderr
     assert not (reporter.folder / "out").exists()
+
+
+def test_a_run_that_was_not_judged_does_not_stand_for_its_device(suite):
+    suite("run small/emu_a100/fp16/none/off --steps 2 --out unjudged")
+    assert "not judged: " in suite("report unjudged --require emu_a100", status=1).stdout
