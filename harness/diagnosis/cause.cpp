@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <ranges>
 
 namespace amp_regress {
 namespace {
@@ -103,7 +104,8 @@ Diagnosis overflow_diagnosis(const Fault& fault) {
 
 // A sum that is spread over several ops, as in an all-reduce, overflows in one whose own result is
 // too large. Only the finished gradients show that it need not have.
-Finding overflowing_partial_sum(const Fault& fault, Trials& trials) {
+Finding overflowing_partial_sum(const Fault& fault, const Evidence& evidence, Trials& trials) {
+  if (!evidence.parameter_sizes.contains(fault.result.range.count)) return std::nullopt;
   const std::string& op = fault.site.op;
   const Trace* const control = trials.control();
   if (control == nullptr || (op != "aten::add" && op != "aten::add_" && op != "aten::sum")) {
@@ -140,6 +142,13 @@ Finding overflowing_gradients(const Evidence& evidence, Trials& trials) {
   unscaled.loss_scale = 1;
   if (fault->loss_scale > 1 &&
       trials.survives(unscaled, fault->site.step - subject.first_step + 1)) {
+    if (only_skips && skipped_steps(evidence.trace) == std::ssize(evidence.trace.steps)) {
+      return Diagnosis{
+          Cause::scaler_backing_off,
+          fmt::format("Nothing is wrong yet: the scaler is still backing off, and has reached "
+                      "{:g}. Run more steps, or start from a lower init_scale.",
+                      fault->loss_scale)};
+    }
     return Diagnosis{Cause::scale_too_high,
                      fmt::format("The {}loss scale of {:g} is too high: the gradients overflow {} "
                                  "with it, and fit without.",
@@ -148,7 +157,7 @@ Finding overflowing_gradients(const Evidence& evidence, Trials& trials) {
                      fault};
   }
   if (fault->kind == FaultKind::running_sum) return overflow_diagnosis(*fault);
-  if (Finding finding = overflowing_partial_sum(*fault, trials)) return finding;
+  if (Finding finding = overflowing_partial_sum(*fault, evidence, trials)) return finding;
   return Diagnosis{Cause::gradients_too_large,
                    fmt::format("The gradients are too large for {} at any useful loss scale: they "
                                "overflow even at a scale of 1.",
@@ -167,6 +176,20 @@ Finding poisoned_buffers(const Evidence& evidence, Trials& /*trials*/) {
                    evidence.nonfinite};
 }
 
+std::string singularity_in(const Fault& fault) {
+  std::string text = fmt::format(
+      "A value rounded to zero, or to one, ahead of {}, which has no finite result there. In a run "
+      "in fp32 it does not.",
+      fault.site.op);
+  for (const TensorFacts& input : fault.inputs | std::views::reverse) {
+    if (input.range.lowest != 0 && input.range.highest != 0) continue;
+    text += fmt::format(" Its input {} holds a zero.", input.name);
+    if (input.dtype == "fp16") text += " In fp16, so is any eps below 3e-08.";
+    break;
+  }
+  return text;
+}
+
 Finding nonfinite_result(const Evidence& evidence, Trials& trials) {
   if (!evidence.nonfinite) return std::nullopt;
   const Fault& fault = *evidence.nonfinite;
@@ -178,15 +201,11 @@ Finding nonfinite_result(const Evidence& evidence, Trials& trials) {
                      fault};
   }
   if (fault.kind == FaultKind::undefined) {
-    return Diagnosis{Cause::rounded_to_singularity,
-                     fmt::format("A value rounded to zero, or to one, ahead of {}, which has no "
-                                 "finite result there. In fp32 the value stays clear of it.",
-                                 fault.site.op),
-                     fault};
+    return Diagnosis{Cause::rounded_to_singularity, singularity_in(fault), fault};
   }
   if (fault.kind == FaultKind::came_in) return std::nullopt;
   if (fault.site.phase == Phase::update) {
-    if (Finding finding = overflowing_partial_sum(fault, trials)) return finding;
+    if (Finding finding = overflowing_partial_sum(fault, evidence, trials)) return finding;
   }
   return overflow_diagnosis(fault);
 }
@@ -229,6 +248,13 @@ Finding scale_too_low(const Evidence& evidence, Trials& trials) {
   const auto& flush = evidence.flush;
   if (!flush) return std::nullopt;
   const Scaler scaler = trials.subject().settings.scaler;
+  Settings higher = trials.subject().settings;
+  higher.scaler = Scaler::fixed;
+  const auto cures_at = [&](double factor) {
+    higher.loss_scale = factor * flush->loss_scale;
+    return trials.cures(higher);
+  };
+  if (!cures_at(0x1p8) && !cures_at(0x1p16) && !cures_at(0x1p24)) return std::nullopt;
   return Diagnosis{
       Cause::scale_too_low,
       fmt::format("{}: the gradients are too small for fp16, and become zero.",
@@ -239,7 +265,8 @@ Finding scale_too_low(const Evidence& evidence, Trials& trials) {
 }
 
 Finding lost_updates(const Evidence& evidence, Trials& /*trials*/) {
-  if (!evidence.lost_update) return std::nullopt;
+  // Weight decay alone is lost in every run with such weights, and seldom matters.
+  if (!evidence.lost_update || evidence.lost_update->site.op.ends_with("mul_")) return std::nullopt;
   return Diagnosis{Cause::updates_rounded_away,
                    fmt::format("The updates are under half the distance between neighbouring {} "
                                "weights, so they are rounded away.",
@@ -258,7 +285,10 @@ Finding lost_precision(const Evidence& evidence, Trials& trials) {
   }
   Settings in_fp32 = trials.subject().settings;
   in_fp32.precision = Precision::fp32;
-  if (evidence.outcome != Outcome::diverged || !trials.cures(in_fp32)) return std::nullopt;
+  // fp32 skips no step, so after skips its health says nothing of rounding.
+  if (evidence.outcome != Outcome::diverged || skipped_steps(evidence.trace) > 0 ||
+      !trials.cures(in_fp32))
+    return std::nullopt;
   return Diagnosis{Cause::lost_precision,
                    fmt::format("The same loop is healthy in fp32, so {} keeps too few digits. No "
                                "one op of the forward pass stands out.",

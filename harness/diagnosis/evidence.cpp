@@ -80,6 +80,7 @@ void inspect_final_state(const State& state, Evidence& evidence) {
       if (is_poisoned && evidence.poisoned_buffer.empty()) evidence.poisoned_buffer = name;
       continue;
     }
+    evidence.parameter_sizes.insert(tensor.numel());
     parameters_are_finite = parameters_are_finite && range.nonfinite() == 0;
     if (tensor.scalar_type() == at::kHalf) evidence.fp16_parameter = name;
   }

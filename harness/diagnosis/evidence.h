@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,7 @@ struct Evidence {
   std::optional<Fault> early_change;  ///< To gradients that were still scaled.
   std::optional<Fault> rounding;      ///< Only looked for in a run that is finite but wrong.
 
+  std::set<std::int64_t> parameter_sizes;
   int schedule_lead = 0;        ///< The skipped steps on which the schedule moved on.
   std::string poisoned_buffer;  ///< Non-finite at the end, while every parameter is finite.
   std::string fp16_parameter;   ///< A trainable one, at the end.

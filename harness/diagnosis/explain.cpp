@@ -29,7 +29,8 @@ Explanation explain(const Subject& subject, const ExplainOptions& options) {
   explanation.cause = diagnosis.cause;
   explanation.reason = diagnosis.reason;
   if (diagnosis.fault) options.on_progress("first fault at " + describe(diagnosis.fault->site));
-  if (diagnosis.cause != Cause::none && options.search_for_fixes) {
+  if (diagnosis.cause != Cause::none && diagnosis.cause != Cause::scaler_backing_off &&
+      options.search_for_fixes) {
     explanation.searched_for_fixes = true;
     search_for_fixes(evidence, diagnosis, trials, explanation);
   }

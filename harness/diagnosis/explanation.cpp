@@ -72,6 +72,7 @@ std::string_view name_of(Cause cause) {
                              "advanced_on_skipped_step",
                              "poisoned_buffers",
                              "scaler_state_lost",
+                             "scaler_backing_off",
                              "unknown"};
   static_assert(names.size() == static_cast<std::size_t>(Cause::unknown) + 1);
   return names.at(static_cast<std::size_t>(cause));

@@ -34,6 +34,7 @@ enum class Cause : std::uint8_t {
   advanced_on_skipped_step,
   poisoned_buffers,
   scaler_state_lost,
+  scaler_backing_off,
   unknown,
 };
 

@@ -1,5 +1,7 @@
 #include "harness/diagnosis/fault_finder.h"
 
+#include <ATen/core/grad_mode.h>
+
 #include <algorithm>
 #include <cmath>
 #include <tuple>
@@ -10,6 +12,8 @@
 
 namespace amp_regress {
 namespace {
+
+constexpr std::size_t losses_limit = 64;
 
 bool is_overflow(const Fault& fault) {
   return fault.kind == FaultKind::overflow || fault.kind == FaultKind::running_sum;
@@ -29,6 +33,12 @@ bool reduces_to_loss(const ObservedOp& op, const Operand& output) {
 // Batch norm in training writes these, although its schema says that it only reads them.
 bool is_updated_statistic(const ObservedOp& op, const Operand& input) {
   return input.name.starts_with("running_") && op.outputs().size() > 1;
+}
+
+// A product with a mask of -inf added to it, as attention scores often are.
+bool overflows_beside_mask(const ObservedOp& op, const Operand& output) {
+  return op.multiply_adds() > 0 && output.range().positive_infinities > 0 &&
+         op.inputs()[0].range().positive_infinities == 0;
 }
 
 bool covers_its_memory(const at::Tensor& tensor) {
@@ -84,8 +94,9 @@ FaultFinder::OriginPointer FaultFinder::origin_of(const ObservedOp& op, const Op
   if (!inherited && std::ranges::any_of(op.numbers(), [](double x) { return !std::isfinite(x); })) {
     return new_origin(op.fault(sites_.site(op), FaultKind::came_in, output), true);
   }
-  if (inherited && output.range().nans == 0) return inherited;
-  if (inherited && inherited->fault.kind == FaultKind::mask_overflow) {
+  if (inherited && output.range().nans == 0 && !overflows_beside_mask(op, output)) return inherited;
+  if (inherited && inherited->fault.kind == FaultKind::mask_overflow &&
+      !overflows_beside_mask(op, output)) {
     inherited->is_mask = false;
     inherited->fault.showed_at = sites_.site(op);
     return inherited;
@@ -105,14 +116,22 @@ void FaultFinder::follow(const ObservedOp& op, const Operand& output, const Orig
                              Carrier{output.tensor.storage().getWeakStorageImpl(), origin});
   if (sites_.phase() == Phase::forward && reduces_to_loss(op, output)) {
     origin->reached_loss = true;
-    suspects_.add(origin);
+    origin->is_differentiable =
+        origin->is_differentiable ||
+        (at::GradMode::is_enabled() && std::ranges::any_of(op.inputs(), [](const Operand& input) {
+           return input.tensor.requires_grad();
+         }));
+    if (losses_.size() < losses_limit && std::ranges::count(losses_, origin) == 0)
+      losses_.push_back(origin);
   }
-  const bool is_stored = sites_.phase() == Phase::update && output.is_written && !origin->is_mask;
+  const bool is_stored = sites_.phase() == Phase::update && output.is_written && !origin->is_mask &&
+                         (output.tensor.requires_grad() || !sites_.name_of(output.tensor).empty());
   if (is_stored || sites_.is_storing_gradient()) suspects_.add(origin);
 }
 
 void FaultFinder::note(const ObservedOp& op) {
   if (first_fault_) return;
+  saw_backward_ = saw_backward_ || sites_.phase() == Phase::backward;
   const auto& outputs = op.outputs();
   const auto bad = std::ranges::find_if(outputs, is_nonfinite);
   if (bad == outputs.end() && carriers_.empty()) return;
@@ -126,6 +145,8 @@ void FaultFinder::note(const ObservedOp& op) {
     const bool swallows = bad == outputs.end() && !op.only_inspects() &&
                           (is_gradient ? left_backward : sites_.phase() == Phase::forward);
     if (swallows && !inherited->fault.swallowed_by) inherited->fault.swallowed_by = sites_.site(op);
+    const auto is_scalar = [](const Operand& input) { return input.tensor.numel() == 1; };
+    if (swallows && std::ranges::all_of(op.inputs(), is_scalar)) inherited->reached_loss = false;
   }
 
   const OriginPointer origin = bad == outputs.end() ? nullptr : origin_of(op, *bad, inherited);
@@ -139,13 +160,20 @@ void FaultFinder::note(const ObservedOp& op) {
 }
 
 FaultFinder::Suspects FaultFinder::suspects() const {
-  // A value that someone still holds may be the model's output, or a gradient.
   Suspects all = suspects_;
+  // In training, a number that is not differentiated is a statistic for the log.
+  for (const OriginPointer& origin : losses_) {
+    if (origin->reached_loss && (origin->is_differentiable || !saw_backward_)) all.add(origin);
+  }
+  // A value that someone still holds may be a gradient, or without training the model's output.
   for (const auto& [key, carrier] : carriers_) {
-    const Origin& origin = *carrier.origin;
-    if (!carrier.memory.expired() && !origin.is_mask && !origin.fault.swallowed_by) {
-      all.add(carrier.origin);
-    }
+    const Fault& fault = carrier.origin->fault;
+    if (carrier.memory.expired() || carrier.origin->is_mask || fault.swallowed_by) continue;
+    const bool is_log_of_zero =
+        fault.result.range.nans + fault.result.range.positive_infinities == 0;
+    const bool is_output = fault.site.phase == Phase::forward && fault.site.step == sites_.step() &&
+                           !saw_backward_ && !is_log_of_zero;
+    if (is_output || fault.site.phase == Phase::backward) all.add(carrier.origin);
   }
   return all;
 }
@@ -167,6 +195,14 @@ void FaultFinder::end_step() {
   first_fault_ = first_fault();
   if (const OriginPointer skipped = suspects().excusable) skipped_overflow_ = skipped->fault;
   suspects_ = {};
+  losses_.clear();
+  if (saw_backward_) {  // What the forward pass left behind has proved harmless.
+    std::erase_if(carriers_, [](const auto& entry) {
+      return entry.second.origin->fault.site.phase == Phase::forward &&
+             !entry.second.origin->is_mask;
+    });
+  }
+  saw_backward_ = false;
   if (first_fault_) carriers_.clear();
   for (const auto& [key, carrier] : carriers_) {
     carrier.origin->was_skipped = carrier.origin->is_excusable();

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <unordered_map>
+#include <vector>
 
 #include "harness/diagnosis/observed_op.h"
 #include "harness/diagnosis/scaler_tracker.h"
@@ -34,9 +35,10 @@ class FaultFinder {
  private:
   struct Origin {
     Fault fault;
-    std::int64_t number = 0;  ///< In order of birth.
-    bool is_mask = false;     ///< Infinite on purpose, and harmless so far.
-    bool reached_loss = false;
+    std::int64_t number = 0;    ///< In order of birth.
+    bool is_mask = false;       ///< Infinite on purpose, and harmless so far.
+    bool reached_loss = false;  ///< Or another single number, which was not discarded since.
+    bool is_differentiable = false;
     bool was_skipped = false;
 
     /// Whether a lower loss scale might have avoided it.
@@ -68,7 +70,9 @@ class FaultFinder {
   std::int64_t origins_ = 0;
   std::unordered_map<const void*, Carrier> carriers_;
   std::size_t sweep_at_ = 0;
-  Suspects suspects_;  ///< The earliest of this step that did harm.
+  Suspects suspects_;                  ///< The earliest of this step that did harm.
+  std::vector<OriginPointer> losses_;  ///< Those of this step that reached a single number.
+  bool saw_backward_ = false;
   std::optional<Fault> first_fault_;
   std::optional<Fault> skipped_overflow_;
 };

@@ -27,12 +27,15 @@ std::optional<double> value_in(at::ScalarType wider, const ObservedOp& op, const
   if (outputs.empty()) return std::nullopt;
   const at::Tensor& wide = outputs[&output - op.outputs().data()];
   if (wide.sizes() != output.tensor.sizes()) return std::nullopt;
-  const at::Tensor values = wide.masked_select(output.tensor.isfinite().logical_not());
+  at::Tensor values = wide.masked_select(output.tensor.isfinite().logical_not());
+  // Where the op also applied a mask, that is not what went wrong.
+  if (values.isfinite().any().item<bool>()) values = values.masked_select(values.isfinite());
   return values[values.abs().argmax().item<std::int64_t>()].item<double>();
 }
 
 bool applies_mask(const ObservedOp& op, const Operand& output) {
-  constexpr std::array<std::string_view, 6> ways{"add", "baddbmm", "copy", "fill", "mul", "where"};
+  constexpr std::array<std::string_view, 9> ways{"add", "baddbmm", "copy", "div",  "fill",
+                                                 "mul", "softmax", "sub",  "where"};
   if (output.range().negative_infinities != output.range().nonfinite() || !is_one_of(op, ways)) {
     return false;
   }
@@ -44,7 +47,8 @@ bool applies_mask(const ObservedOp& op, const Operand& output) {
          std::ranges::any_of(op.numbers(), [](double x) { return x <= highest_mask_value; });
 }
 
-FaultKind kind_of(const ObservedOp& op, const Operand& output, std::optional<double> exact) {
+FaultKind kind_of(const ObservedOp& op, const Operand& output, std::optional<double> exact,
+                  bool is_backward) {
   if (applies_mask(op, output)) return FaultKind::mask_overflow;
   if (exact && std::isfinite(*exact)) {
     constexpr std::array<std::string_view, 11> sums{"addmm",  "baddbmm", "bmm",  "convolution",
@@ -54,7 +58,12 @@ FaultKind kind_of(const ObservedOp& op, const Operand& output, std::optional<dou
     const bool is_sum = is_one_of(op, sums) || op.name().find("loss") != std::string::npos;
     return fits && is_sum ? FaultKind::running_sum : FaultKind::overflow;
   }
-  // fp64 overflows too, or the op could not be run again, so its name has to tell.
+  // Fused attention and custom kernels cannot be run again, and in low precision they overflow.
+  const bool may_be_mask =
+      output.range().negative_infinities == output.range().nonfinite() && !is_backward;
+  if (!exact && is_low_precision(output.tensor.scalar_type()) && !may_be_mask)
+    return FaultKind::overflow;
+  // fp64 overflows too, or there is no telling, so the op's name has to.
   constexpr std::array<std::string_view, 11> growing{
       "add", "addcmul", "copy", "cosh", "exp", "exp2", "expm1", "lerp", "mul", "sinh", "sub"};
   return output.range().nans == 0 && is_one_of(op, growing) ? FaultKind::overflow
@@ -68,7 +77,8 @@ Fault fault_made_by(const ObservedOp& op, const Operand& output, const SiteTrack
   const std::optional<double> reference = value_in(is_low ? at::kFloat : at::kDouble, op, output);
   const bool needs_fp64 = is_low && reference && !std::isfinite(*reference);
   const FaultKind kind =
-      kind_of(op, output, needs_fp64 ? value_in(at::kDouble, op, output) : reference);
+      kind_of(op, output, needs_fp64 ? value_in(at::kDouble, op, output) : reference,
+              sites.phase() == Phase::backward);
   Fault fault = op.fault(sites.site(op, &output), kind, output);
   fault.reference = reference;
   return fault;

@@ -36,6 +36,8 @@ std::string verdict_on(const Fault& fault) {
   switch (fault.kind) {
     case FaultKind::came_in:
       return "not finite before this op";
+    case FaultKind::undefined:
+      return "on these inputs it is not finite in fp32 either";
     case FaultKind::out_of_order:
       return fmt::format("it changed gradients that still carried a loss scale of {:g}",
                          fault.loss_scale);

@@ -137,12 +137,14 @@ class FixSearch {
          .multiply_add_share = share});
   }
 
-  void try_other_format() {
+  void try_other_format(const Evidence& evidence) {
     if (own_.precision == Precision::fp16) {
-      attempt(with(Precision::bf16, Scaler::off),
-              {.kind = "bf16",
-               .change = "Use bf16, without a loss scaler",
-               .pytorch = R"(with torch.autocast("cuda", dtype=torch.bfloat16): ...)"});
+      attempt(
+          with(Precision::bf16, Scaler::off),
+          {.kind = "bf16",
+           .change = "Use bf16, without a loss scaler, wherever fp16 is used now",
+           .pytorch = (evidence.fp16_parameter.empty() ? "" : "model.to(torch.bfloat16)\n") +
+                      std::string(R"(with torch.autocast("cuda", dtype=torch.bfloat16): ...)")});
     } else if (own_.precision == Precision::bf16) {
       attempt(with(Precision::fp16, Scaler::dynamic),
               {.kind = "fp16",
@@ -168,10 +170,12 @@ class FixSearch {
     const bool is_tf32 = own_.precision == Precision::tf32;
     attempt(with(Precision::fp32, Scaler::off),
             {.kind = "fp32",
-             .change = is_tf32 ? "Turn TF32 off" : "Train in fp32",
+             .change = is_tf32 ? "Turn TF32 off"
+                               : "Train in fp32, weights included, without a loss scaler",
              .pytorch = is_tf32 ? "torch.backends.cuda.matmul.allow_tf32 = False\n"
                                   "torch.backends.cudnn.allow_tf32 = False"
-                                : R"(with torch.autocast("cuda", enabled=False): ...)"});
+                                : "model.float()\nwith torch.autocast(\"cuda\", enabled=False): "
+                                  "...\nloss.backward(); optimizer.step()"});
   }
 
  private:
@@ -221,7 +225,7 @@ void search_for_fixes(const Evidence& evidence, const Diagnosis& diagnosis, Tria
   if (is_among(cause, {scale_too_high, scale_too_low, overflow_hidden})) search.try_fixed_scales();
   if (!is_loop_mistake) search.try_fp32_modules(evidence, diagnosis.fault);
   if (!remedies_come_first) search.try_remedies();
-  search.try_other_format();
+  search.try_other_format(evidence);
   if (!is_loop_mistake) search.try_other_gpu();
   if (explanation.fixes.empty() || trials.subject().settings.precision == Precision::tf32) {
     search.try_fp32();

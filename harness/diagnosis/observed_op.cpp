@@ -94,6 +94,11 @@ void ObservedOp::finish(const OpCall& call) {
                      return result.isTensor() && result.toTensor().defined() &&
                             result.toTensor().scalar_type() != at::kBool;
                    });
+  // A copy to the host may still be on its way, and reading its source's range waits for it.
+  if (!outputs_.empty() && outputs_[0].tensor.is_cpu() && !inputs_.empty() &&
+      !inputs_[0].tensor.is_cpu()) {
+    inputs_[0].known_range = range_of(inputs_[0].tensor);
+  }
   // Fresh memory holds anything, and a leftover NaN would pass for a fault.
   if (has_word(base_name(), "empty")) {
     for (const Operand& output : outputs_) output.tensor.zero_();
@@ -120,7 +125,10 @@ double ObservedOp::multiply_adds() const {
   if (outputs_.empty() || inputs_.size() < 2) return 0;
   const auto results = static_cast<double>(outputs_[0].tensor.numel());
   if (std::ranges::count(products, base_name()) != 0) {
-    return results * static_cast<double>(inputs_[inputs_.size() - 2].tensor.size(-1));
+    const Operand& left = inputs_[inputs_.size() - 2];
+    const bool is_addend = base_name().find("add") != std::string_view::npos &&
+                           left.name == "self";  // A factor is sparse.
+    return is_addend ? 0 : results * static_cast<double>(left.tensor.size(-1));
   }
   if (!base_name().ends_with("convolution")) return 0;
   const auto transposed = op_.schema().argumentIndexWithName("transposed");

@@ -39,13 +39,13 @@ void GradScaler::unscale_into(at::Tensor& found, at::TensorList gradients) const
 }
 
 void GradScaler::unscale(at::TensorList gradients) {
-  TORCH_CHECK(!unscaled_, already_unscaled);
+  TORCH_CHECK(!unscaled_ && overflowed_.empty(), already_unscaled);
   unscale_into(found_overflow_, gradients);
   unscaled_ = true;
 }
 
 void GradScaler::unscale(torch::optim::Optimizer& optimizer) {
-  TORCH_CHECK(!overflowed_.contains(&optimizer), already_unscaled);
+  TORCH_CHECK(!unscaled_ && !overflowed_.contains(&optimizer), already_unscaled);
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> gradients;
   for (const auto& group : optimizer.param_groups()) {
@@ -63,6 +63,8 @@ void GradScaler::unscale(torch::optim::Optimizer& optimizer) {
 
 bool GradScaler::step(torch::optim::Optimizer& optimizer) {
   if (!overflowed_.contains(&optimizer)) unscale(optimizer);
+  TORCH_CHECK(stepped_.insert(&optimizer).second,
+              "GradScaler has already stepped this optimiser since its last update");
   if (overflowed_.at(&optimizer)) return false;
   optimizer.step();
   return true;
@@ -76,6 +78,7 @@ void GradScaler::update() {
   found_overflow_.zero_();
   unscaled_ = false;
   overflowed_.clear();
+  stepped_.clear();
 }
 
 State GradScaler::state() const {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 
 #include "harness/training/state.h"
 
@@ -61,6 +62,7 @@ class GradScaler {
   at::Tensor found_overflow_;
   bool unscaled_ = false;
   std::map<const torch::optim::Optimizer*, bool> overflowed_;  ///< Those unscaled in this step.
+  std::set<const torch::optim::Optimizer*> stepped_;
 };
 
 }  // namespace amp_regress

@@ -62,7 +62,9 @@ std::vector<std::string> load_checkpoint(const std::filesystem::path& file, cons
     throw InputError(fmt::format("{}: its optimiser is a {}, and this one a {}", checkpoint.file,
                                  kind, kind_of(loop.optimizer)));
   }
-  std::vector<std::string> warnings = restore_state(tensors_of(loop), checkpoint);
+  // Nothing is changed until the optimiser, too, has taken its part.
+  const State staged = snapshot_of(tensors_of(loop));
+  std::vector<std::string> warnings = restore_state(staged, checkpoint);
 
   try {
     const std::vector<at::Tensor> parameters = loop.model.parameters();
@@ -74,6 +76,7 @@ std::vector<std::string> load_checkpoint(const std::filesystem::path& file, cons
     throw InputError(fmt::format("{}: its optimiser state does not fit: {}", checkpoint.file,
                                  error.what_without_backtrace()));
   }
+  copy_state(tensors_of(loop), staged);
   return warnings;
 }
 

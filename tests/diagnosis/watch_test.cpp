@@ -105,6 +105,41 @@ TEST_F(WatchTest, ValuesThatCorrectCodeDiscardsAreNoFault) {
   EXPECT_FALSE(watch.first_fault()) << describe(fault());
 }
 
+TEST_F(WatchTest, NumbersThatAreDiscardedOrOnlyLoggedAreNoFault) {
+  const at::Tensor weight = at::ones({2}).requires_grad_();
+  const at::Tensor none = at::zeros({});
+  const at::Tensor logged = weight.detach().masked_select(weight > 5).mean();
+  (weight.sum() + at::where(none > 0, none / none, 0)).backward();
+  ASSERT_TRUE(logged.isnan().item<bool>());
+  EXPECT_FALSE(watch.first_fault()) << describe(fault());
+  watch.begin_step(1);
+  EXPECT_FALSE(watch.first_fault()) << describe(fault());
+}
+
+TEST_F(WatchTest, MasksThatAreHeldOrScaledAreNoFault) {
+  const at::Tensor held = at::eye(2).log();
+  const at::Tensor logits = halves(20).masked_fill(at::eye(2, at::kBool), -65504);
+  const at::Tensor weights = (logits / 0.7).softmax(1) + (logits - logits.amax(1, true)).exp();
+  EXPECT_FALSE(watch.first_fault()) << describe(fault());
+}
+
+TEST_F(WatchTest, AProductThatOverflowsBesideAMaskIsTheFault) {
+  const at::Tensor mask = halves(-infinity, {1, 2, 2}).triu(1);
+  at::baddbmm(mask, halves(200, {1, 2, 2}), halves(200, {1, 2, 2})).softmax(2).sum();
+  EXPECT_EQ(fault().site.op, "aten::baddbmm");
+  EXPECT_EQ(fault().reference, 80000);
+}
+
+TEST_F(WatchTest, AnOpThatCannotBeRunAgainOverflowsLikeAnyOther) {
+  std::get<0>(at::native_dropout(halves(60000, {64}), 0.5, true)).tanh();
+  EXPECT_EQ(fault().site.op, "aten::native_dropout");
+  EXPECT_EQ(fault().kind, FaultKind::overflow);
+}
+
+TEST_F(WatchTest, ASparseFactorIsLeftAlone) {
+  EXPECT_EQ(at::addmm(at::ones({}), at::eye(2).to_sparse(), at::ones({2, 2})).sum().item<int>(), 8);
+}
+
 TEST_F(WatchTest, LeftoversInFreshMemoryAreNoFault) {
   for (int i = 0; i < 20; ++i) {
     at::full({64}, -infinity).neg().mul(0).nan_to_num().fill_(std::nan(""));

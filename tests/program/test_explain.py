@@ -89,3 +89,16 @@ def members(value, path=""):
 def test_the_file_keeps_every_member_of_its_stored_sample(amp):
     sample = json.loads((Path(__file__).parents[1] / "formats/v1/explain.json").read_text())
     assert members(sample) <= members(explained(amp, CONVOLUTION)[1])
+
+
+def test_a_scaler_that_is_still_backing_off_needs_no_fix(amp):
+    cell = "scheduler_on_skipped_steps/emu_a100/fp16/hold_schedule/dynamic"
+    _, document = explained(amp, f"{cell} --steps 5")
+    assert (document["cause"], document["fixes"]) == ("scaler_backing_off", [])
+
+
+def test_the_lines_for_bf16_cast_weights_that_are_in_fp16(amp):
+    _, document = explained(amp, "adam_eps_underflow/emu_a100/fp16/none/off")
+    (fix,) = (fix for fix in document["fixes"] if fix["kind"] == "bf16")
+    assert "model.to(torch.bfloat16)" in fix["pytorch"]
+    assert "holds a zero" in document["reason"]

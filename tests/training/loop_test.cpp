@@ -31,6 +31,8 @@ TEST(GradScalerWithOptimizers, SkipsOnlyTheOptimizerThatOverflowed) {
   EXPECT_EQ(sound.grad().item<double>(), 3);
   EXPECT_THROW(scaler.unscale(second), c10::Error);
   EXPECT_TRUE(scaler.step(second));
+  EXPECT_THROW(scaler.step(second), c10::Error);
+  EXPECT_THROW(scaler.unscale({sound.grad()}), c10::Error);
   scaler.update();
 
   EXPECT_EQ(steep.item<double>(), 0);
