@@ -102,6 +102,9 @@ class Acceptance {
 
   bool measure(Update& update) {
     std::vector<Trace> reruns;
+    // One equal repeat may be luck, so PyTorch's warning of a non-deterministic kernel overrules
+    // it.
+    bool was_warned = false;
     for (const WorkerPool::Ticket ticket : update.reruns) {
       const JobResult* const result = run_.pool().wait_for(ticket);
       if (result == nullptr) return false;
@@ -110,9 +113,11 @@ class Acceptance {
         return false;
       }
       reruns.push_back(*result->trace);
+      was_warned = was_warned || !result->warnings.empty();
     }
     update.golden.repeats_exactly =
-        update.cell.gpu.emulated() || !first_difference(reruns.front(), update.golden.trace);
+        update.cell.gpu.emulated() ||
+        (!was_warned && !first_difference(reruns.front(), update.golden.trace));
     update.golden.tolerance = measure_tolerance(update.golden.trace, reruns);
     return true;
   }

@@ -42,21 +42,36 @@ JobResult run_with_chosen_kernels(const Job& job, const std::function<void()>& o
   return run_job(job, on_step);
 }
 
-// Deterministic mode warns at every call of an op that has no deterministic kernel.
-class EachWarningOnce : public c10::WarningHandler {
+// Deterministic mode warns at every call of a kernel that adds in no fixed order. Those warnings go
+// into the job's result, for `accept`. Any other is printed once.
+class WorkerWarnings : public c10::WarningHandler {
  public:
   void process(const c10::Warning& warning) override {
-    if (seen_.insert(warning.msg()).second) c10::WarningHandler::process(warning);
+    const std::string& message = warning.msg();
+    if (message.find("does not have a deterministic implementation") != std::string::npos ||
+        message.find("non-deterministic algorithm") != std::string::npos) {
+      of_this_job_.insert(message);
+    } else if (printed_.insert(message).second) {
+      c10::WarningHandler::process(warning);
+    }
+  }
+
+  void move_into(JobResult& result) {
+    result.warnings.insert(result.warnings.end(), of_this_job_.begin(), of_this_job_.end());
+    of_this_job_.clear();
   }
 
  private:
-  std::set<std::string> seen_;
+  std::set<std::string> of_this_job_;
+  std::set<std::string> printed_;
 };
 
 void serve() {
   at::set_num_threads(1);
-  EachWarningOnce warnings;
+  WorkerWarnings warnings;
   const c10::WarningUtils::WarningHandlerGuard handling(&warnings);
+  // Attention would warn only in a worker's first job.
+  const c10::WarningUtils::WarnAlways in_every_job;
   const Descriptor socket(worker_socket);
   const auto send = [&](const std::string& line) {
     if (!socket.write_all(line + '\n')) std::_Exit(EXIT_FAILURE);
@@ -64,7 +79,8 @@ void serve() {
   LineReader reader;
   while (reader.read_from(socket)) {
     while (const auto line = reader.next_line()) {
-      const JobResult result = run_with_chosen_kernels(decode_job(*line), [&] { send(""); });
+      JobResult result = run_with_chosen_kernels(decode_job(*line), [&] { send(""); });
+      warnings.move_into(result);
       std::cout.flush();
       std::fflush(stdout);
       send(encode(result));

@@ -1,5 +1,6 @@
 """The host's side of a run on real GPUs, against stand-ins. No GPU is used."""
 
+import json
 import re
 import socket
 from collections import Counter
@@ -125,3 +126,11 @@ def test_a_probe_that_crashes_costs_only_its_lines(amp, build):
     env = machine(build, GTX1660, profile="gtx1660") | {"STAND_IN_CRASHES": "1"}
     cell = amp.cell("--filter 'conv_overflow/*/fp16/none/off' --device cuda --jobs 1", env=env)
     assert cell["notes"][-1].startswith("the probe failed: the worker exited")
+
+
+@pytest.mark.parametrize("warns", [0, 1])
+def test_a_golden_is_exact_only_if_pytorch_calls_its_kernels_deterministic(suite, build, warns):
+    env = machine(build, H100) | {"FIXTURE_NONDETERMINISTIC": str(warns)}
+    suite(f"accept --filter {CELL} --jobs 1", env=env)
+    (golden,) = (suite.folder / "golden/small").iterdir()
+    assert json.loads(golden.read_text())["repeats_exactly"] == (not warns)
