@@ -30,6 +30,14 @@ if(NOT SKBUILD)
   # First in the search path, and ahead of LD_LIBRARY_PATH, so that no other LibTorch is loaded.
   target_link_options(amp_regress::torch INTERFACE
     "LINKER:-rpath,${LibTorch_LIBRARY_DIR}" LINKER:--disable-new-dtags)
+  # The wheel's NVRTC, which cuDNN's attention uses, loads its builtins by name. Only `import torch`
+  # shows it where they are.
+  foreach(folder IN ITEMS cu13 cuda_nvrtc)
+    cmake_path(SET folder NORMALIZE "${LibTorch_LIBRARY_DIR}/../../nvidia/${folder}/lib")
+    if(IS_DIRECTORY "${folder}")
+      target_link_options(amp_regress::torch INTERFACE "LINKER:-rpath,${folder}")
+    endif()
+  endforeach()
 endif()
 # A CUDA build refers to the driver's library, which the building machine may lack.
 target_link_options(amp_regress::torch INTERFACE LINKER:--allow-shlib-undefined)
