@@ -49,12 +49,17 @@ int check_all(const KernelCases& cases, const MicroBatch& batch) {
   int taken = 0;
   std::vector<std::string> failures;
   for (const KernelCase& kernel_case : make_cases(cases, format, batch.random)) {
-    const auto result = check_kernel(kernel_case, format, batch.device);
+    std::optional<KernelResult> result;
+    try {
+      result = check_kernel(kernel_case, format, batch.device);
+    } catch (const c10::Error& error) {
+      result = KernelResult{.failure = kernel_case.name + ": " + error.what_without_backtrace()};
+    }
     taken += result ? 1 : 0;
     if (result && !result->failure.empty()) failures.push_back(result->failure);
   }
   TORCH_CHECK(taken > 0, "the backend takes none of the cases, so nothing was checked");
-  TORCH_CHECK(failures.empty(), fmt::format("a kernel is wrong in {} of {} cases:\n    {}",
+  TORCH_CHECK(failures.empty(), fmt::format("a kernel failed in {} of {} cases:\n    {}",
                                             failures.size(), taken, fmt::join(failures, "\n    ")));
   return taken;
 }

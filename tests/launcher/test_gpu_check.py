@@ -31,6 +31,8 @@ class Node:
         self.script("tools/nvcc", "true")
         self.script("tools/c++", "true")
         self.script("a checkout/build-gpu-check/bin/amp_regress", PROGRAM)
+        for module in ("dot_products", "cudnn_convolution"):
+            self.script(f"a checkout/build-gpu-check/bin/libamp_regress_{module}.so", "")
         for file in ("lib/libtorch_cpu.so", "lib/libtorch_cuda.so", "include/ATen/ATen.h"):
             self.script(f"torch/{file}", "")
         (self.checkout / "gathered").mkdir()
@@ -65,15 +67,16 @@ def node(tmp_path):
 
 def test_every_check_insists_on_the_gpu_and_lands_in_the_archive(node):
     node("--device", "cuda:1", "--out", "my results.tar.gz")
-    assert node.packed(archive="my results.tar.gz").count("passed") == 8
+    assert node.packed(archive="my results.tar.gz").count("passed") == 9
     assert node.packed("capture.txt", "my results.tar.gz") == "rows\n"
-    assert "-DAMP_REGRESS_CUDA_MODULES=ON" in node.calls()
     assert "\n--all --device cuda:1 --out results\n" in node.calls()
     assert "--emulate" not in node.calls()
 
 
 def test_a_failed_check_stops_no_other(node):
+    (node.checkout / "build-gpu-check/bin/libamp_regress_cudnn_convolution.so").unlink()
     node(status=1, FAILS="calibrate --against*")
+    assert "modules      FAILED" in node.packed()
     assert "calibration  FAILED" in node.packed()
     assert "recheck      passed" in node.packed()
 

@@ -107,6 +107,19 @@ TEST(KernelCheck, OneWrongElementOfOneGradient) {
               testing::ContainsRegex("gradient of the weight at .3, 0, 4, 4. is -?nan.* 1 of 600"));
 }
 
+TEST(KernelCheck, ACaseThatThrowsIsNamedAndHidesNoOther) {
+  const Task task = kernel_check_task([](Format format, Random& random) {
+    std::vector<KernelCase> cases = matmul_cases(format, random);
+    cases[0].kernel = [](const Tensors&) -> at::Tensor { TORCH_CHECK(false, "no plans"); };
+    cases[1].kernel = [](const Tensors& x) { return at::mm(x[0], x[1]) * 2; };
+    return cases;
+  });
+  Random random(1);
+  EXPECT_THAT([&] { task.loss({.random = random, .device = at::kCPU}); },
+              testing::ThrowsMessage<c10::Error>(testing::AllOf(
+                  HasSubstr("whole tiles: no plans"), HasSubstr("ragged sizes: the output"))));
+}
+
 class AttentionCheck : public testing::TestWithParam<Format> {
  protected:
   static std::string failure(const std::string& name, const Kernel& bug) {
