@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -55,8 +56,8 @@ class Batches:
         self._source = source
         # What an iterator has given, since it cannot start again.
         self._kept: list[tuple[Any, torch.Tensor]] = []
-        self._spread = _required_arguments(step) > 1
-        if source is None and _required_arguments(step) > 0:
+        self._required = _required_parameters(step)
+        if source is None and self._required:
             raise TypeError("step takes a batch, so pass batches: a list or a DataLoader")
 
     def __iter__(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
@@ -68,9 +69,21 @@ class Batches:
             for index, batch in enumerate(self._one_pass(self._source)):
                 with unobserved():
                     fresh = map_leaves(_copy_of, batch)
-                yield index, tuple(fresh) if self._spread else (fresh,)
+                yield index, self._spread(fresh) if len(self._required) > 1 else (fresh,)
             if index < 0:
                 raise ValueError("batches is empty")
+
+    def _spread(self, batch: Any) -> tuple[Any, ...]:
+        names = self._required
+        if isinstance(batch, Mapping):
+            if set(batch) == set(names):
+                return tuple(batch[name] for name in names)
+            found = f"has the keys {', '.join(map(str, batch))}"
+        elif isinstance(batch, Iterable) and not isinstance(batch, (torch.Tensor, str)):
+            return tuple(batch)
+        else:
+            found = f"is one {type(batch).__name__}"
+        raise TypeError(f"step takes ({', '.join(names)}), but a batch {found}")
 
     def _one_pass(self, source: Iterable[Any]) -> Iterator[Any]:
         if not isinstance(source, Iterator):
@@ -89,13 +102,14 @@ def _copy_of(leaf: Any) -> Any:
     """A step may change its batch in place."""
     if isinstance(leaf, torch.Tensor):
         return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-    return leaf.copy() if type(leaf).__name__ == "ndarray" else leaf
+    return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
 
 
-def _required_arguments(step: Callable[..., Any]) -> int:
+def _required_parameters(step: Callable[..., Any]) -> list[str]:
     if not callable(step):
         raise TypeError(f"step must be a function, not {type(step).__name__}")
-    return sum(
-        each.default is each.empty and each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
-        for each in inspect.signature(step).parameters.values()
-    )
+    return [
+        name
+        for name, each in inspect.signature(step).parameters.items()
+        if each.default is each.empty and each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+    ]

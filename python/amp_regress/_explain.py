@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from amp_regress._core import Gpu, checks, diagnosis
 from amp_regress._core.diagnosis import Fault, Fix, Headroom
-from amp_regress._loop import FilePath, Loop, Step
+from amp_regress._loop import DEFAULT_STEPS, FilePath, Loop, Step
 from amp_regress._names import plain_name
 from amp_regress._run import Run
 from amp_regress._settings import REMEDIES, Settings
@@ -124,6 +124,17 @@ def explain_loop(
         progress,
     )
     reproduced, notes = None, []
+    if core.outcome == "stalled" and settings.scaler == "dynamic" and loop.steps < DEFAULT_STEPS:
+        notes.append(
+            "a dynamic scaler skips steps until it has found its scale, which may take more than "
+            f"these {loop.steps}. Try steps={DEFAULT_STEPS} before any fix."
+        )
+    if core.fixes and loop.habits.cast_dtype:
+        notes.append(
+            "step computes in 16 bits without autocast, which the lines above do not undo. For "
+            "another precision, change its casts and the weights' dtype. For a module in fp32, "
+            "also call its .float(), and cast its output back."
+        )
     if loop.start:
         reproduced = core.outcome != "healthy" and _fails_while_recorded(loop, settings)
         if not reproduced:
@@ -132,7 +143,7 @@ def explain_loop(
                 f"the failure did not reproduce: the recording shows {loop.start.failure}, and "
                 f"its steps ran without one on {settings.gpu.name}.{later}"
             )
-        notes += dict.fromkeys(loop.start.notes)
+        notes += loop.notes
     return Explanation(
         core.outcome,
         core.first_fault,
@@ -151,7 +162,8 @@ def explain_loop(
 def _fails_while_recorded(loop: Loop, settings: Settings) -> bool:
     assert loop.start is not None
     with Run(loop, settings) as run:
-        run.train(loop.start.steps)
+        while run.calls < len(loop.start.batches) and not run.trace.has_ended():
+            run.step()
         return not run.trace.is_sound() or run.trace[len(run.trace) - 1].skipped
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from amp_regress._gradient_check import GradientError, gradient_errors
 from amp_regress._loop import FilePath, Loop, Step
 from amp_regress._resume_check import SCALER, Checkpointer, go_through_checkpoint, state_digest
 from amp_regress._run import Run
-from amp_regress._settings import DTYPES, Settings, is_real
+from amp_regress._settings import DTYPES, REMEDIES, UNSCALE_FIRST, Settings, is_real
 
 DEFAULT_HEADROOM = 1.0
 
@@ -128,12 +129,9 @@ class Gate:
                 cell.verdict.fail(str(explain_loop(loop, name, cell.settings, divergence, search)))
             elif cell.fault:
                 cell.verdict.fail(str(cell.fault))
-        self._verdicts.append(cell.verdict.pack(self._options.keeps_traces))
-        if cell.verdict.reasons:
-            text = "\n\n".join(
-                [f"FAIL {cell.id}: {cell.verdict.reasons[0]}", *cell.verdict.reasons[1:]]
-            )
-            raise CheckFailed(text) from cell.exception
+        self._verdicts.append(cell.pack(self._options.keeps_traces))
+        if reasons := self._verdicts[-1]["reasons"]:
+            raise CheckFailed(f"FAIL {cell.id}: " + "\n\n".join(reasons)) from cell.exception
         return Measured(cell.headroom, cell.gradient_errors)
 
     def _unfinished(self, reason: str, skipped: bool) -> dict[str, Any]:
@@ -164,7 +162,20 @@ class _Cell:
                 )
         elif self.settings.scaler != loop.as_written.scaler:
             self.verdict.note("step has no GradScaler, so one was added")
+        elif precision is None and habits.narrow_dtype is None:
+            self.verdict.note(
+                "step uses neither fp16 nor bf16; the marker's `precisions` adds them"
+            )
         self._train_watched()
+
+    def pack(self, with_traces: bool) -> dict[str, Any]:
+        packed = self.verdict.pack(with_traces)
+        if (start := self._loop.start) and (reasons := packed["reasons"]):
+            # A trace counts from 0, and the recorded run from its own beginning.
+            reasons[0] = re.sub(
+                r"(?<=\(at step )\d+", lambda at: str(int(at[0]) + start.first_step), reasons[0]
+            )
+        return packed
 
     def check_outcome(self, divergence: float) -> None:
         control = None
@@ -173,11 +184,8 @@ class _Cell:
             is_own = (self.settings.precision, self.settings.scaler) == ("fp32", "off")
             control = self._trace if is_own else self._train(settings)
         self.verdict.judge_outcome(self._trace, control, divergence)
-        if start := self._loop.start:
-            if self.verdict.reasons:
-                self.verdict.fail(f"that counts from the recording's step {start.first_step}")
-            for note in dict.fromkeys(start.notes):
-                self.verdict.note(note)
+        for note in self._loop.notes:
+            self.verdict.note(note)
         if control is not None and control.error:
             self.verdict.fail(f"in fp32: {control.error}")
         if self.fault and not self.verdict.reasons:
@@ -210,6 +218,11 @@ class _Cell:
             for each in far[:5]:
                 module = each.module or "the model itself"
                 lines.append(f"  {each.error:7.1%}, at most {each.bound:.0%} allowed: {module}")
+            if self._loop.habits.changes_scaled_gradients:
+                advice, line = REMEDIES[UNSCALE_FIRST]
+                lines.append(f"step changes gradients that are still scaled. {advice}:\n  {line}")
+            elif self._loop.habits.scalers and not self._loop.habits.stepping_scalers:
+                lines.append("step scales its loss, and never calls scaler.step(optimizer)")
             self.verdict.fail("\n".join(lines))
 
     def check_resume(self, save: Checkpointer, load: Checkpointer) -> None:

@@ -4,16 +4,19 @@ import collections
 import contextlib
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
-from amp_regress._hooks import intercepted, unobserved
+from amp_regress._hooks import in_mode, intercepted, parameters_of, unobserved
 from amp_regress._loop import Loop
 from amp_regress._run import Run
-from amp_regress._settings import DTYPES, Settings
+from amp_regress._settings import DTYPES, NARROW_NAMES, Settings
 
 # A gradient that is zero in exact arithmetic, such as that of a bias ahead of a normalisation, is
 # all rounding. So no module's is taken to be smaller than this share of the whole model's.
@@ -23,6 +26,9 @@ _LEAST_BOUNDS = {"fp32": 0.2, "tf32": 0.2, "fp16": 0.2, "bf16": 0.4}
 _SENSITIVITY_MARGIN = 10
 # Magnified rounding turns a gradient. One that has shrunk to this share of its length is lost.
 _LOST_BELOW = 0.25
+
+_DRAWS = ("rand", "randn", "rand_like", "randn_like")
+_FILLS = ("normal_", "uniform_", "exponential_")
 
 Gradients = dict[str, torch.Tensor]
 
@@ -96,17 +102,33 @@ def _first_gradients(
     loop: Loop, settings: Settings, scale: float = 1, nudge: float = 0
 ) -> Gradients:
     gradients: Gradients = {}
+    pending: dict[int, tuple[str, torch.Tensor]] = {}
 
-    def keep(scale_on_them: float) -> None:
+    def keep(scale_on_them: float, named: Iterable[tuple[str, torch.Tensor]]) -> None:
         with unobserved():
-            for name, parameter in loop.model.named_parameters():
+            for name, parameter in named:
                 if parameter.grad is not None:
                     gradient = parameter.grad.to_dense().to("cpu", torch.float32)
                     gradients[name] = gradient / scale_on_them
 
+    def before_update(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """What counts is what the optimiser gets, after the loop's unscaling and clipping."""
+        if any(map(callable, (*args[1:], *kwargs.values()))):
+            return  # A closure has yet to compute them.
+        own = [pending.pop(id(each)) for each in parameters_of(optimizer) if id(each) in pending]
+        fused_scale = getattr(optimizer, "grad_scale", None)
+        with unobserved():
+            keep(1 if fused_scale is None else float(fused_scale), own)
+
     while True:
-        with Run(loop, settings, must_repeat=False) as run, _without_dropout():
-            run.on_gradients = keep
+        pending.update({id(each): (name, each) for name, each in loop.model.named_parameters()})
+        with (
+            Run(loop, settings, must_repeat=False) as run,
+            register_optimizer_step_pre_hook(before_update),
+            _without_dropout(),
+            in_mode(_NoiseFromFp32),
+        ):
+            run.on_gradients = lambda scale_on_them: keep(scale_on_them, pending.values())
             if settings.scaler == "dynamic":
                 run.scaling.set_scale(scale)
             if nudge:
@@ -137,3 +159,18 @@ def _without_dropout() -> Iterator[None]:
         intercepted(functional, "scaled_dot_product_attention", zeroed(4, "dropout_p")),
     ):
         yield
+
+
+class _NoiseFromFp32(TorchFunctionMode):
+    """One random state gives other noise in each dtype, as in a VAE's or a diffusion's step."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _DRAWS and kwargs.get("out") is None:
+            dtype = kwargs.get("dtype") or (getattr(args[0], "dtype", None) if args else None)
+            if dtype in NARROW_NAMES:
+                return func(*args, **{**kwargs, "dtype": torch.float32}).to(dtype)
+        elif name in _FILLS and args and args[0].dtype in NARROW_NAMES:
+            wide = torch.empty_like(args[0], dtype=torch.float32)
+            return args[0].copy_(func(wide, *args[1:], **kwargs))
+        return func(*args, **kwargs)

@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from amp_regress._core import checks
 
@@ -42,6 +43,18 @@ def intercepted(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[
                 setattr(owner, name, original)
             else:
                 delattr(owner, name)
+
+
+@contextlib.contextmanager
+def in_mode(make: Callable[[], TorchFunctionMode]) -> Iterator[None]:
+    """PyTorch suspends a mode inside backward(), where a checkpoint's replay needs it."""
+
+    def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with make():
+            return original(*args, **kwargs)
+
+    with make(), intercepted(torch.autograd, "_engine_run_backward", run_backward):
+        yield
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,7 +12,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
@@ -21,6 +22,7 @@ from amp_regress._errors import UnsupportedError
 from amp_regress._habits import Habits, noting, unwrapped
 from amp_regress._hooks import intercepted, parameters_of, unobserved
 from amp_regress._recorder import paused
+from amp_regress._recorder_trace import all_finite
 from amp_regress._recording import start_of
 from amp_regress._scaling import AddedScaler
 from amp_regress._settings import (
@@ -85,6 +87,9 @@ class Loop:
             stack.enter_context(computing_on(self.gpu))
             self.snapshot = Snapshot(self.step, [self.model, loader], is_real(self.gpu))
             stack.callback(self.snapshot.restore)
+            # This schedule raises when it is stepped past its end.
+            cycles = self.snapshot.all_of(OneCycleLR)
+            self._scheduled_steps = [each.total_steps - each.last_epoch for each in cycles]
             stack.enter_context(torch.enable_grad())
             # A GPU's backward pass would replay checkpoints on a thread that our hooks ignore.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -99,10 +104,10 @@ class Loop:
 
     @property
     def steps(self) -> int:
-        if self.start:
-            return max(self._asked_steps or self.start.steps - 1 + DEFAULT_STEPS, self.start.steps)
+        least = self.start.steps if self.start else 1
         listed = len(self._source) if isinstance(self._source, list) else 0
-        return self._asked_steps or max(DEFAULT_STEPS, listed // self.habits.calls_per_step)
+        usual = max(least - 1 + DEFAULT_STEPS, listed // self.habits.calls_per_step)
+        return max(least, self._asked_steps or min([usual, *self._scheduled_steps]))
 
     @property
     def as_written(self) -> Settings:
@@ -137,6 +142,20 @@ class Loop:
             FP32_WEIGHTS: has_narrow_weights and self.habits.autocast_dtype is not None,
         }
         return [name for name in applies if applies[name]]
+
+    @property
+    def notes(self) -> list[str]:
+        """How a replay differs from the recorded run."""
+        if not self.start:
+            return []
+        notes = list(dict.fromkeys(self.start.notes))
+        calls, recorded = self.habits.calls_per_step, len(self.start.batches) / self.start.steps
+        if self.habits.updated and calls < recorded:
+            notes.append(
+                f"The recorded run had {recorded:g} micro-batches to an update, and step has "
+                f"{calls}, so the updates and the steps' numbers differ."
+            )
+        return notes
 
     def rewind(self) -> None:
         self.snapshot.restore()
@@ -187,17 +206,24 @@ class Loop:
             for optimizer in self.snapshot.all_of(Optimizer)
             if unwrapped(optimizer) is optimizer and own & set(map(id, parameters_of(optimizer)))
         ]
+        calls = self.calls()
         with noting(habits, self.model):
-            has_failed = self._take_one_step(MOST_CALLS_PER_STEP if at_hand else 1)
+            has_failed = self._take_one_step(calls, MOST_CALLS_PER_STEP if at_hand else 1)
+        if habits.updated and not has_failed:
+            # The first may have been a short one, as with `if index % 4 == 0`.
+            habits.calls_per_step = max(habits.calls_per_step, self._calls_to_update(calls))
         if not habits.called_model:
             raise ValueError("step never calls the model or any of its modules")
         if not (has_failed or habits.called_backward or habits.updated):
             raise ValueError("step calls neither backward() nor an optimiser, so it does not train")
         habits.optimizers = habits.optimizers or at_hand
+        scalers = [each for each in self.snapshot.all_of(GradScaler) if each.is_enabled()]
+        if has_failed and not habits.called_backward and len(scalers) == 1:
+            habits.scalers = habits.stepping_scalers = scalers
 
-    def _take_one_step(self, most_calls: int) -> bool:
+    def _take_one_step(self, calls: Iterator[tuple[Any, ...]], most_calls: int) -> bool:
         """Returns whether it raised. That may be the failure, which a later run then reports."""
-        for count, arguments in zip(range(1, most_calls + 1), self.calls(), strict=False):
+        for count, arguments in zip(range(1, most_calls + 1), calls, strict=False):
             try:
                 result = self.step(*arguments)
             except Exception as error:
@@ -212,17 +238,34 @@ class Loop:
                 break
         return False
 
+    def _calls_to_update(self, calls: Iterator[tuple[Any, ...]]) -> int:
+        """0 if the step fails on the way: a loop may leave out the update for that reason."""
+        later = Habits()
+        with noting(later, self.model), contextlib.suppress(Exception):
+            for count, arguments in enumerate(itertools.islice(calls, MOST_CALLS_PER_STEP), 1):
+                loss = loss_in(self.step(*arguments))
+                if later.updated:
+                    return count
+                with unobserved():
+                    gradients = [each.grad for each in self.parameters if each.grad is not None]
+                    are_usable = bool(self.habits.stepping_scalers) or all_finite(gradients)
+                if not (gradients and are_usable and math.isfinite(loss or 0)):
+                    break
+        return 0
+
 
 def loss_in(result: Any) -> float | None:
-    if isinstance(result, Mapping) and "loss" in result:
-        result = result["loss"]
+    """None if `result` does not show it."""
+    if isinstance(result, Mapping):
+        result = result.get("loss")
     elif isinstance(result, (tuple, list)) and result:
         result = result[0]
     if result is None:
         return None
     if isinstance(result, torch.Tensor):
         with unobserved():
-            return result.double().mean().item()
+            is_output = result.dim() > 1 and result.numel() > 1  # As in `return logits, loss`.
+            return None if is_output else result.double().mean().item()
     if not hasattr(result, "__float__"):
         raise TypeError(
             f"step must return its loss as a tensor or a number, not {type(result).__name__}"

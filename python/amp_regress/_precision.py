@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from amp_regress._batches import map_leaves
 from amp_regress._habits import Habits
-from amp_regress._hooks import intercepted, unobserved
+from amp_regress._hooks import in_mode, intercepted, unobserved
 from amp_regress._settings import DTYPES, FP32_WEIGHTS, NARROW_NAMES, Settings, device_type
 from amp_regress._tf32 import tf32
 
@@ -55,7 +55,7 @@ class Precision:
                 stack.enter_context(intercepted(torch.autograd, "backward", self._without_autocast))
             stack.enter_context(intercepted(torch.autocast, "__enter__", self._enter_autocast))
             if self._casts:
-                stack.enter_context(_redirected_casts(self._casts, self._dtype))
+                stack.enter_context(in_mode(lambda: _Redirection(self._casts, self._dtype)))
             return step(*_cast(arguments, self._casts, self._dtype))
 
     def _enter_autocast(self, original: Callable[..., Any], region: torch.autocast) -> Any:
@@ -98,6 +98,8 @@ def _convert(tensors: Iterable[torch.Tensor], old: Collection[object], new: torc
 
 
 class _Redirection(TorchFunctionMode):
+    """For code that says `x.half()` or `dtype=torch.float16` itself."""
+
     def __init__(self, old: Collection[object], new: torch.dtype) -> None:
         self._old, self._new = old, new
 
@@ -111,16 +113,3 @@ class _Redirection(TorchFunctionMode):
 
     def _mapped(self, value: object) -> object:
         return self._new if isinstance(value, torch.dtype) and value in self._old else value
-
-
-@contextlib.contextmanager
-def _redirected_casts(old: Collection[object], new: torch.dtype) -> Iterator[None]:
-    """For code that says `x.half()` or `dtype=torch.float16` itself."""
-
-    # PyTorch suspends a mode inside backward(), where a checkpoint's replay needs it.
-    def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _Redirection(old, new):
-            return original(*args, **kwargs)
-
-    with _Redirection(old, new), intercepted(torch.autograd, "_engine_run_backward", run_backward):
-        yield

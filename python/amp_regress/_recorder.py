@@ -139,7 +139,7 @@ class Recorder:
         self._open: OpenStep | None = None
         self._earlier_state: Node = None
         self._earlier_steps: list[Calls] = []
-        self._is_failing = False
+        self._is_failing = self._has_updated = False
         self._warned: set[str] = set()
         self._process = os.getpid()
         with self._harmless(f"check {self.folder}"):
@@ -214,8 +214,23 @@ class Recorder:
             self._end_step(withheld=True, reached_update=False)
 
     def _on_update(self, withheld: bool) -> None:
-        if not _is_paused.get():
-            self._end_step(withheld, reached_update=True)
+        if _is_paused.get():
+            return
+        if not self._has_updated:
+            self._has_updated = True
+            with self._harmless("check its own calls"):
+                self._check_calls()
+        self._end_step(withheld, reached_update=True)
+
+    def _check_calls(self) -> None:
+        """Either mistake would show only as a failure that went unrecorded."""
+        if self._open is not None and not self._open.losses:
+            _warn("recorder.loss() was not called, so a non-finite loss will not be noticed")
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        steps = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "step")
+        is_scaled = any(isinstance(each, GradScaler) and each.is_enabled() for each in steps)
+        if is_scaled and self._scaler is None:
+            _warn("a GradScaler steps the optimiser: pass it to the Recorder, or skips go unseen")
 
     def _end_step(self, withheld: bool, reached_update: bool) -> None:
         own, record = Trigger.none, None

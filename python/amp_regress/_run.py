@@ -34,6 +34,7 @@ class Run:
             and not (settings.fp32_modules or settings.remedy)
         )
         self.exception: Exception | None = None
+        self.calls = 0
         self.on_gradients: Callable[[float], None] = lambda scale: None
         self._weights_digest: int | None = None
         with contextlib.ExitStack() as stack:
@@ -92,6 +93,7 @@ class Run:
         self._weights_digest = self._digest_weights()
         # A step function without an optimiser may be meant to stop at the gradients.
         changed = self._weights_digest != weights_before or not self._loop.habits.optimizers
+        changed |= self.scaling.scheduled_to_rest
         known = [loss for loss in losses if loss is not None]
         loss = sum(known) / len(known) if known else self.scaling.loss_given_to_backward
         self._tracer.end_step(loss, scale, skipped, changed and not skipped)
@@ -107,6 +109,7 @@ class Run:
         self.scaling.adjust_scalers()
 
     def _call(self, arguments: tuple[Any, ...]) -> Any:
+        self.calls += 1
         try:
             return self._precision.call(self._loop.step, arguments)
         except UnsupportedError:

@@ -91,6 +91,10 @@ class Scaling:
         self.updated = False
         """The loop has come to its optimiser, whether that took the step or not."""
         self.loss_given_to_backward = 0.0
+        self.scheduled_to_rest = False
+        """A schedule gave every update of this step a learning rate of 0."""
+        self._spent: set[int] = set()
+        self._recorded: dict[int, torch.Tensor | None] = {}
         self._has_gradients = self._stepped = self._overflowed = False
         self._last_scaled: object = None
         self._checks: list[Any] = []
@@ -177,7 +181,25 @@ class Scaling:
 
     def _record_gradients(self) -> None:
         self._has_gradients = True
-        self._on_gradients(self._scale_on_gradients())
+        with self._without_leftovers():
+            self._on_gradients(self._scale_on_gradients())
+
+    @contextlib.contextmanager
+    def _without_leftovers(self) -> Iterator[None]:
+        """A generator's backward pass adds to its critic's gradients, which nothing then uses."""
+        leftovers = []
+        with unobserved():
+            for each in self._parameters if len(self._habits.optimizers) > 1 else ():
+                if id(each) in self._spent:
+                    leftovers.append((each, each.grad))
+                    each.grad = self._recorded.get(id(each))
+                else:
+                    self._recorded[id(each)] = None if each.grad is None else each.grad.clone()
+        try:
+            yield
+        finally:
+            for parameter, gradient in leftovers:
+                parameter.grad = gradient
 
     def _scaler_step(
         self, original: Callable[..., Any], scaler: GradScaler, optimizer: Any, *a: Any, **k: Any
@@ -186,10 +208,14 @@ class Scaling:
         if not self._has_gradients:  # They come from autograd.grad.
             self._record_gradients()
         result = original(scaler, optimizer, *a, **k)
+        self._spent.update(map(id, parameters_of(optimizer)))
         self._overflowed |= scaler.is_enabled() and _found_overflow(scaler, optimizer)
         return result
 
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        with unobserved():
+            rests = all("initial_lr" in each and each["lr"] == 0 for each in optimizer.param_groups)
+        self.scheduled_to_rest = rests and (self.scheduled_to_rest or not self._stepped)
         self.updated = self._stepped = True
         if not self._has_gradients:
             self._record_gradients()
@@ -200,7 +226,8 @@ class Scaling:
         for parameter, _gradient in hidden:
             parameter.grad = None
 
-    def _after_update(self, *_: object) -> None:
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        self._spent.update(map(id, parameters_of(optimizer)))
         for parameter, gradient in self._hidden.pop():
             parameter.grad = gradient
 

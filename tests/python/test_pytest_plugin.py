@@ -78,6 +78,18 @@ def test_xdist_gives_the_same_results(run, pytester):
     assert cells[passed]["digest"] == alone[passed]["digest"]
 
 
+def test_the_command_merges_its_folders(run, pytester):
+    run(MATRIX, "--amp-explain=off", "-k", "a100")
+    (pytester.path / "out").rename("first")
+    run(MATRIX, "--amp-explain=off", "-k", "gtx1660")
+    command = Path(os.environ["AMP_REGRESS_BUILD"], "bin/amp_regress")
+    assert pytester.run(command, "report", "first").ret == 0
+    assert pytester.run(command, "report", "first", "out", "--out", "both").ret == 1
+    cells = json.loads((pytester.path / "both/results.json").read_text())["cells"]
+    merged = {cell["id"].removeprefix("test_it_test_"): cell for cell in cells}
+    assert statuses(merged) == MATRIX_STATUSES
+
+
 def test_each_check_fails_alone(run):
     result, cells = run("""
         class Tiny(nn.Module):

@@ -428,3 +428,40 @@ def test_wrong_arguments_are_refused_at_once(tmp_path):
         Recorder(tmp_path, loop.model, loop.optimizer, rewind=-1)
     with pytest.raises(ValueError, match=r"4 parameters that the model lacks, .* shape \[8\]"):
         Recorder(tmp_path, loop.model[0], loop.optimizer)
+
+
+def test_calls_that_would_miss_a_failure_get_a_warning(tmp_path):
+    loop = Loop(micro_batches=1)
+    loop.recorder = Recorder(tmp_path, loop.model, loop.optimizer)
+    with pytest.warns(RuntimeWarning, match="pass it to the Recorder") as caught:
+        loop.train(3)
+    assert len(caught) == 1
+
+    loop = Loop(micro_batches=1)
+    with Recorder(tmp_path, loop.model, loop.optimizer, loop.scaler) as recorder:
+        recorder.batch(batch_of(0))
+        with pytest.warns(RuntimeWarning, match=r"recorder.loss\(\) was not called"):
+            loop.step(batch_of(0))
+
+
+def test_sharded_state_is_refused(tmp_path, monkeypatch):
+    from torch import distributed
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def refuses(kind, model, optimizer=None):
+        with pytest.raises(ValueError, match=f"cannot save sharded state, and found a {kind}"):
+            Recorder(tmp_path, model, optimizer or torch.optim.SGD(model.parameters()))
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.Linear(4, 4)
+        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        refuses("ZeroRedundancyOptimizer", model, zero)
+        wrapper = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+        refuses("FullyShardedDataParallel", wrapper)
+        mesh = distributed.init_device_mesh("cpu", (1,))
+        refuses("DTensor", fully_shard(nn.Linear(4, 4), mesh=mesh))
+    finally:
+        distributed.destroy_process_group()
