@@ -58,6 +58,18 @@ Finding misused_scaler(const Evidence& evidence, Trials& trials) {
                    "the last micro-batch."};
 }
 
+Finding unfit_number(const Evidence& evidence, Trials& /*trials*/) {
+  const auto& error = evidence.trace.error;
+  const auto& fault = evidence.unfit_number;
+  if (!error || !fault || error->find("without overflow") == std::string::npos) return std::nullopt;
+  const double number = fault->reference.value_or(0);
+  return Diagnosis{number < 0 ? Cause::mask_overflow : Cause::result_too_large,
+                   fmt::format("{} was given {:g}, which fp16 cannot hold, and threw. Take the "
+                               "value from torch.finfo of the tensor's dtype.",
+                               fault->site.op, number),
+                   fault};
+}
+
 // In fp32, dividing the scale out has to give the gradients of an unscaled loss.
 Finding scaled_twice(const Evidence& evidence, Trials& trials) {
   Settings scaled = trials.subject().settings;
@@ -307,9 +319,9 @@ Diagnosis diagnose(const Evidence& evidence, Trials& trials) {
     return poisoned_buffers(evidence, trials).value_or(overflow_diagnosis(*fault));
   }
   // An earlier rule explains what a later one would mistake for its own symptom.
-  constexpr std::array first_rules{nonfinite_beforehand, misused_scaler,   scaled_twice,
-                                   fails_in_fp32,        poisoned_buffers, overflowing_gradients,
-                                   nonfinite_result};
+  constexpr std::array first_rules{nonfinite_beforehand,  misused_scaler,  unfit_number,
+                                   scaled_twice,          fails_in_fp32,   poisoned_buffers,
+                                   overflowing_gradients, nonfinite_result};
   constexpr std::array finite_rules{changed_while_scaled, scaler_state_lost, schedule_ahead,
                                     scale_too_low,        lost_updates,      lost_precision};
   for (const auto rule : first_rules) {

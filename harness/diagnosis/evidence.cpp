@@ -120,6 +120,7 @@ Evidence watch_whole_run(const Subject& subject, std::map<int, Snapshot>& snapsh
   evidence.headroom = watch.headroom();
   evidence.modules = seen.sites.modules();
   evidence.nonfinite = watch.first_fault();
+  evidence.unfit_number = seen.unfit_number;
   evidence.skipped_overflow = seen.faults.skipped_overflow();
   evidence.flush = seen.small_values.flush();
   evidence.lost_update = seen.small_values.lost_update();

@@ -19,6 +19,7 @@ struct Evidence {
 
   std::optional<Fault> nonfinite_state;  ///< Before the first step.
   std::optional<Fault> nonfinite;
+  std::optional<Fault> unfit_number;
   std::optional<Fault> skipped_overflow;
   std::optional<Fault> flush;
   std::optional<Fault> lost_update;

@@ -21,11 +21,13 @@ class Watch::Observations {
   FaultFinder faults{sites, scaler};
   Margins margins;
   SmallValues small_values;
-  StepSample* sample = nullptr;  ///< Gets the ops too, while it is set.
+  std::optional<Fault> unfit_number;  ///< The latest op with a number beyond its tensor's format.
+  StepSample* sample = nullptr;       ///< Gets the ops too, while it is set.
 
  private:
   friend Watch;
 
+  void note_start(const OpCall& call);
   void note(const OpCall& call);
   void end_step();
 

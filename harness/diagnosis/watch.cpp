@@ -2,9 +2,24 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <cmath>
+
 #include "harness/diagnosis/observations.h"
+#include "harness/diagnosis/tensor_facts.h"
 
 namespace amp_regress {
+
+// PyTorch throws for such a number, as in masked_fill(mask, -1e9) in fp16, so the op never ends.
+void Watch::Observations::note_start(const OpCall& call) {
+  const ObservedOp& op = running_.emplace(call);
+  if (op.inputs().empty() || op.inputs()[0].tensor.scalar_type() != at::kHalf) return;
+  for (const double number : op.numbers()) {
+    if (!std::isfinite(number) || std::abs(number) <= largest_value_of(at::kHalf)) continue;
+    sites.note(op);
+    unfit_number = op.fault(sites.site(op), FaultKind::mask_overflow, op.inputs()[0]);
+    unfit_number->reference = number;
+  }
+}
 
 void Watch::Observations::note(const OpCall& call) {
   if (!running_) return;
@@ -29,7 +44,7 @@ void Watch::Observations::end_step() {
 Watch::Watch() : observations_(std::make_unique<Observations>()) {
   Observations* const all = observations_.get();
   all->observer_.emplace([all](const OpCall& call) { all->note(call); },
-                         [all](const OpCall& call) { all->running_.emplace(call); });
+                         [all](const OpCall& call) { all->note_start(call); });
 }
 
 Watch::~Watch() = default;

@@ -165,6 +165,16 @@ TEST(Explain, AValueRoundedToZeroAheadOfADivision) {
             "rounded_to_singularity forward 1 aten::div");
 }
 
+TEST(Explain, AMaskValueThatFp16CannotHold) {
+  const Function gate = [](const at::Tensor& x) {
+    return x * x.masked_fill(x < -2, -1e9).sigmoid();
+  };
+  const Explanation explanation = Regression{.plants = {gate}}.explained();
+  EXPECT_EQ(explanation.outcome, error);
+  EXPECT_EQ(answer_of(explanation), "mask_overflow forward 1 aten::masked_fill");
+  EXPECT_THAT(explanation.fixes.at(0).modules, ElementsAre("1"));
+}
+
 TEST(Explain, GradientsTooLargeAtAnyScale) {
   const Explanation explanation =
       Regression{.plants = {unchanged}, .scaler = dynamic, .loss_weight = 1e8}.explained();
