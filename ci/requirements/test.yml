@@ -8,6 +8,7 @@ dependencies:
   - accelerate=1.13.0
   - python-build
   - junitparser
+  - markdown-it-py
   - numpy
   - pip
   - pytest
