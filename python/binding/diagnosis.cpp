@@ -94,7 +94,7 @@ void define_findings(py::module_& module) {
 class PythonRun final : public Run {
  public:
   explicit PythonRun(py::object run)
-      : run_(std::move(run)), trace_(run_.attr("trace").cast<const Trace&>()) {}
+      : run_(std::move(run)), trace_(run_.attr("trace").cast<const Trace*>()) {}
   ~PythonRun() override {
     try {
       run_.attr("close")();
@@ -111,12 +111,12 @@ class PythonRun final : public Run {
   [[nodiscard]] double loss_scale() const override {
     return run_.attr("loss_scale")().cast<double>();
   }
-  [[nodiscard]] const Trace& trace() const override { return trace_; }
+  [[nodiscard]] const Trace& trace() const override { return *trace_; }
   [[nodiscard]] State state() const override { return run_.attr("state")().cast<State>(); }
 
  private:
   py::object run_;
-  const Trace& trace_;  ///< Kept alive by `run_`.
+  const Trace* trace_;  ///< Kept alive by `run_`.
 };
 
 // `cell` gives the precision and the scaler. `start` takes the fields of _settings.Settings.

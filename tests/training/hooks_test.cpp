@@ -11,6 +11,7 @@
 #include "harness/training/trainer.h"
 #include "tests/device/support.h"
 #include "tests/fixtures/small_task.h"
+#include "tests/training/support.h"
 
 namespace amp_regress::test {
 namespace {
@@ -19,22 +20,12 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-const TrainerOptions mixed{.precision = Precision::fp16, .scaler = Scaler::dynamic};
-
 std::function<Task(Random&)> small_task_with(const std::function<void(Task&)>& edit) {
   return [edit](Random& random) {
     Task task = small_task(random);
     edit(task);
     return task;
   };
-}
-
-Trace train(Trainer& trainer, std::size_t steps, Trace trace = {}) {
-  trace.modules = trainer.modules();
-  trace.measure = trainer.measure();
-  while (trace.steps.size() < steps) trace.steps.push_back(trainer.step());
-  trace.state_digest = digest_of(trainer.state());
-  return trace;
 }
 
 class Hooks : public testing::Test {

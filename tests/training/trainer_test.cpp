@@ -8,21 +8,13 @@
 #include "models/small_networks.h"
 #include "tests/device/support.h"
 #include "tests/fixtures/small_task.h"
+#include "tests/training/support.h"
 
 namespace amp_regress::test {
 namespace {
 
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-const TrainerOptions mixed{.precision = Precision::fp16, .scaler = Scaler::dynamic};
-
-Trace train(Trainer& trainer, std::size_t steps, Trace trace = {}) {
-  trace.modules = trainer.modules();
-  while (trace.steps.size() < steps) trace.steps.push_back(trainer.step());
-  trace.state_digest = digest_of(trainer.state());
-  return trace;
-}
 
 class Training : public testing::Test {
   DeviceScope device_ = on("a100");
