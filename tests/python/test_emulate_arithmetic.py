@@ -23,6 +23,15 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@pytest.fixture
+def switches():
+    """Not by monkeypatch, which may try to delete them."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_tf32, matmul.allow_fp16_accumulation
+    yield matmul
+    matmul.allow_tf32, matmul.allow_fp16_accumulation = before
+
+
 def small_terms_kept(gpu):
     """Each 2^-25 survives only in a block that keeps 25 bits below the 1."""
     a = torch.tensor([[1.0] + [2.0**-12] * 4], dtype=torch.half)
@@ -36,22 +45,22 @@ def test_each_gpu_truncates_at_its_own_bit():
     assert small_terms_kept("h100") == 2.0**-23
 
 
-def test_tf32_follows_pytorchs_switches(monkeypatch):
+def test_tf32_follows_pytorchs_switches(switches):
     x = torch.full((2, 2), 1 + 2.0**-12)
     with emulate("a100"):
         assert torch.equal(x @ torch.eye(2), x)
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        switches.allow_tf32 = True
         assert torch.equal(x @ torch.eye(2), torch.ones(2, 2))
         with emulate("v100"):
             assert torch.equal(x @ torch.eye(2), x)
 
 
-def test_fp16_sums_follow_pytorchs_switch(monkeypatch):
+def test_fp16_sums_follow_pytorchs_switch(switches):
     a = torch.tensor([[4e4] * 16 + [-4e4] * 16], dtype=torch.half)
     b = torch.ones(32, 2, dtype=torch.half)
     with emulate("a100"):
         assert (a @ b).eq(0).all()
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+        switches.allow_fp16_accumulation = True
         assert (a @ b).isinf().all()
 
 
