@@ -129,6 +129,17 @@ void FaultFinder::follow(const ObservedOp& op, const Operand& output, const Orig
   if (is_stored || sites_.is_storing_gradient()) suspects_.add(origin);
 }
 
+void FaultFinder::note_use(const ObservedOp& op, const OriginPointer& origin, bool ends_here) {
+  const bool is_gradient = origin->fault.site.phase == Phase::backward;
+  const bool left_backward = is_gradient && sites_.phase() == Phase::update;
+  if (left_backward || sites_.is_storing_gradient()) suspects_.add(origin);
+  const bool swallows = ends_here && !op.only_inspects() &&
+                        (is_gradient ? left_backward : sites_.phase() == Phase::forward);
+  if (swallows && !origin->fault.swallowed_by) origin->fault.swallowed_by = sites_.site(op);
+  const auto is_scalar = [](const Operand& input) { return input.tensor.numel() == 1; };
+  if (swallows && std::ranges::all_of(op.inputs(), is_scalar)) origin->reached_loss = false;
+}
+
 void FaultFinder::note(const ObservedOp& op) {
   if (first_fault_) return;
   saw_backward_ = saw_backward_ || sites_.phase() == Phase::backward;
@@ -138,16 +149,7 @@ void FaultFinder::note(const ObservedOp& op) {
   if (op.is_view() && !sites_.is_storing_gradient()) return;
 
   const OriginPointer inherited = carried_by_inputs(op);
-  if (inherited && !inherited->is_mask) {
-    const bool is_gradient = inherited->fault.site.phase == Phase::backward;
-    const bool left_backward = is_gradient && sites_.phase() == Phase::update;
-    if (left_backward || sites_.is_storing_gradient()) suspects_.add(inherited);
-    const bool swallows = bad == outputs.end() && !op.only_inspects() &&
-                          (is_gradient ? left_backward : sites_.phase() == Phase::forward);
-    if (swallows && !inherited->fault.swallowed_by) inherited->fault.swallowed_by = sites_.site(op);
-    const auto is_scalar = [](const Operand& input) { return input.tensor.numel() == 1; };
-    if (swallows && std::ranges::all_of(op.inputs(), is_scalar)) inherited->reached_loss = false;
-  }
+  if (inherited && !inherited->is_mask) note_use(op, inherited, bad == outputs.end());
 
   const OriginPointer origin = bad == outputs.end() ? nullptr : origin_of(op, *bad, inherited);
   for (const Operand& output : outputs) {

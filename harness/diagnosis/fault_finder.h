@@ -62,6 +62,8 @@ class FaultFinder {
   [[nodiscard]] OriginPointer carried_by(const Operand& input) const;
   [[nodiscard]] OriginPointer carried_by_inputs(const ObservedOp& op) const;
   OriginPointer origin_of(const ObservedOp& op, const Operand& output, OriginPointer inherited);
+  /// `op` read the origin's values; `ends_here` if all of its own are finite.
+  void note_use(const ObservedOp& op, const OriginPointer& origin, bool ends_here);
   void follow(const ObservedOp& op, const Operand& output, const OriginPointer& origin);
   [[nodiscard]] Suspects suspects() const;
 

@@ -38,7 +38,8 @@ const std::vector<Answer> answers{
     {"conv_overflow/*", Cause::running_sum_overflow, "forward/decoder.conv/aten::convolution",
      "other_gpu"},
     {"double_loss_scaling/*", Cause::scaled_twice, "*", "single_scaler"},
-    {"ect_loss_nan/*/bf16/*", Cause::lost_precision, "forward/*", "fp32_modules"},
+    // The denoiser casts its input outside any submodule, so no set of those undoes the rounding.
+    {"ect_loss_nan/*/bf16/*", Cause::lost_precision, "forward/*", "fp16"},
     {"ect_loss_nan/*/fp16/*/static", Cause::scale_too_high, "backward/*", "*"},
     {"ect_loss_nan/*/fp16/nan_to_num/dynamic", Cause::overflow_hidden, "backward/*", "*"},
     {"ect_loss_nan/emu_gtx1660/fp16/*", Cause::lost_precision, "forward/*/aten::convolution",
