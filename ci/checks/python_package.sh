@@ -14,7 +14,7 @@ install_by_both_routes() {
   mkdir -p "$folder/tmp"
   cd "$folder" || return
   unset AMP_REGRESS_BUILD PYTHONPATH
-  # Both routes unpack the source in a temporary folder, so the second finds the first's objects.
+  # Both routes unpack the source under this folder, so the second can reuse objects of the first.
   export TMPDIR=$folder/tmp CCACHE_BASEDIR=$folder/tmp CCACHE_NOHASHDIR=1 SKBUILD_BUILD_DIR=build
   CMAKE_BUILD_PARALLEL_LEVEL=$(job_count)
   export CMAKE_BUILD_PARALLEL_LEVEL
