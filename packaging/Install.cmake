@@ -33,8 +33,10 @@ endif()
 # The compiler and our own link options put the building machine's LibTorch in the search path, and
 # an installed file has to take whichever it is shown.
 function(install_relocatable target folder search_path)
-  set_target_properties(${target} PROPERTIES INSTALL_RPATH "${search_path}")
-  install(TARGETS ${target} DESTINATION ${folder})
+  # This makes room for the path. install(TARGETS) would do so with empty entries, and with those
+  # the built file would load libraries from the working directory.
+  target_link_options(${target} PRIVATE "LINKER:-rpath,${search_path}")
+  install(PROGRAMS $<TARGET_FILE:${target}> DESTINATION ${folder})
   install(CODE "file(RPATH_SET NEW_RPATH [[${search_path}]]
     FILE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${folder}/$<TARGET_FILE_NAME:${target}>\")")
 endfunction()
@@ -71,7 +73,6 @@ install(SCRIPT "${packaging}/InstallHeaders.cmake")
 
 set(CPACK_GENERATOR TGZ)
 set(CPACK_SOURCE_GENERATOR "")
-set(CPACK_STRIP_FILES ON)
 set(CPACK_PACKAGE_FILE_NAME
   "amp_regress-${PROJECT_VERSION}-libtorch${LibTorch_VERSION}-${CMAKE_SYSTEM_PROCESSOR}")
 include(CPack)

@@ -47,7 +47,7 @@ TEST_F(WatchTest, NamesTheFirstOverflowAndNotTheOpsThatPassItOn) {
   watch.begin_step(7);
   const at::Tensor large = in_module("a", [] { return halves(200).mm(halves(100)); });
   const at::Tensor broken = in_module("b.c", [&] { return large.mm(halves(2)); });
-  in_module("d", [&] { return (broken - broken).sum(); });
+  in_module("d", [&] { return (broken * 0).sum(); });
 
   EXPECT_EQ(describe(fault().site), "step 7, forward, b.c, aten::mm");
   EXPECT_EQ(fault().kind, FaultKind::overflow);
@@ -109,7 +109,7 @@ TEST_F(WatchTest, NumbersThatAreDiscardedOrOnlyLoggedAreNoFault) {
   const at::Tensor weight = at::ones({2}).requires_grad_();
   const at::Tensor none = at::zeros({});
   const at::Tensor logged = weight.detach().masked_select(weight > 5).mean();
-  (weight.sum() + at::where(none > 0, none / none, 0)).backward();
+  (weight.sum() + at::where(none > 0, none.clone() / none, 0)).backward();
   ASSERT_TRUE(logged.isnan().item<bool>());
   EXPECT_FALSE(watch.first_fault()) << describe(fault());
   watch.begin_step(1);
