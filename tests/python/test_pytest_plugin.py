@@ -68,7 +68,9 @@ def test_crosses_gpus_and_precisions_and_explains_the_failure(run, pytester):
     assert JUnitXml.fromfile(str(pytester.path / "out/junit.xml")).failures == 1
 
 
-def test_xdist_gives_the_same_results(run, pytester):
+def test_xdist_gives_the_same_results(run, pytester, monkeypatch):
+    # Workers get the path as it was when xdist was imported, which may be before conftest.py.
+    monkeypatch.setattr("xdist.plugin._sys_path", list(sys.path))
     alone = run(MATRIX)[1]
     (pytester.path / "out/results.json").unlink()
     result, cells = run(MATRIX, "-p", "xdist.plugin", "-n", "2")
