@@ -1,5 +1,6 @@
-"""calibrate. The rows from real GPUs are checked in arithmetic/hardware_test.cpp."""
+"""calibrate. Published rows from real GPUs are checked in arithmetic/hardware_test.cpp."""
 
+import lzma
 import re
 from pathlib import Path
 
@@ -10,6 +11,12 @@ from program.stand_ins import GTX1660, H100, T4, machine
 # 1 * 2 + 3 * 4 + 0.5 = 14.5
 HEADER = "profile=gtx1660 input=fp16 accumulate=fp16 terms=2\n"
 ROW = "3f800000 40400000 40000000 40800000 3f000000 41680000\n"
+
+
+def test_the_emulator_matches_a_capture_from_an_h200(amp):
+    capture = Path(__file__).parent.parent / "captures/h200_dot_products.txt.xz"
+    (amp.folder / "rows.txt").write_bytes(lzma.decompress(capture.read_bytes()))
+    assert "\n0 of 6660 rows differ" in amp("calibrate --against rows.txt").stdout
 
 
 def test_agreeing_rows_pass_however_the_file_was_saved(amp):
