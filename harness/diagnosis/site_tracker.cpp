@@ -23,6 +23,16 @@ const torch::autograd::AccumulateGrad* storing_node() {
       torch::autograd::get_current_node().get());
 }
 
+// A custom C++ function Name is shown as NameBackward, as one in Python is.
+std::string running_node_name() {
+  std::string name = torch::autograd::get_current_node()->name();
+  if (!name.starts_with("torch::autograd::CppNode<")) return name;
+  const std::size_t open = name.find('<');
+  const std::size_t end = name.find_first_of("<>", open + 1);
+  const std::size_t start = name.find_last_of(":<", end - 1) + 1;
+  return name.substr(start, end - start) + "Backward";
+}
+
 bool shares_memory(const at::Tensor& a, const at::Tensor& b) {
   return is_watchable(a) && a.const_data_ptr() == b.const_data_ptr();
 }
@@ -102,7 +112,7 @@ bool SiteTracker::is_storing_gradient() const {
 
 Site SiteTracker::site(const ObservedOp& op, const Operand* output) const {
   Site site{.step = step_, .phase = phase_, .module = modules_[module()].path, .op = op.name()};
-  if (phase_ == Phase::backward) site.node = torch::autograd::get_current_node()->name();
+  if (phase_ == Phase::backward) site.node = running_node_name();
   if (is_storing_gradient()) site.module = owner_of(storing_node()->variable);
   if (phase_ != Phase::update) return site;
   if (output != nullptr) site.module = owner_of(output->tensor);

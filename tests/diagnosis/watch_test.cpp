@@ -2,9 +2,11 @@
 
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "harness/device/emulation.h"
 #include "harness/diagnosis/tensor_facts.h"
@@ -56,6 +58,21 @@ TEST_F(WatchTest, NamesTheFirstOverflowAndNotTheOpsThatPassItOn) {
   EXPECT_EQ(fault().inputs.at(0).range.highest, 40000);
   EXPECT_EQ(fault().result.range.positive_infinities, 4);
   EXPECT_FALSE(fault().swallowed_by);
+}
+
+struct Steep : torch::autograd::Function<Steep> {
+  static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& x) {
+    return x.clone();
+  }
+  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* /*context*/,
+                                          const std::vector<at::Tensor>& gradients) {
+    return {gradients[0] * 1000 * 1000};
+  }
+};
+
+TEST_F(WatchTest, ACustomFunctionIsNamedAsInPython) {
+  in_module("steep", [] { return Steep::apply(halves(1).requires_grad_()); }).sum().backward();
+  EXPECT_EQ(describe(fault().site), "step 0, backward, steep, aten::mul in SteepBackward");
 }
 
 TEST_F(WatchTest, AnInPlaceOpIsJudgedByItsInputFromBefore) {
