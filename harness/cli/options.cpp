@@ -19,7 +19,7 @@ constexpr const char* examples = R"(A cell is named scenario/device/precision/gu
 Examples:
   amp_regress --all
   amp_regress --filter 'conv_overflow/*' --emulate gtx1660,h100
-  amp_regress run ect_loss_nan/emu_a100/fp16/none/static --steps 100 --save ect.safetensors
+  amp_regress run ect_loss_nan/emu_a100/fp16/none/static --steps 100 --out out
   amp_regress explain conv_overflow/emu_gtx1660/fp16/none/dynamic
   amp_regress accept --filter 'ect_loss_nan/*' --emulate all
   amp_regress --all --shard 1/4 --out shards/1
@@ -127,7 +127,7 @@ void add_common_options(CLI::App& app, Options& options) {
          [](const std::string&) {
            throw InputError("--torch needs a rebuild, so give it to the ./amp_regress launcher");
          },
-         "Build against this LibTorch or Python environment (launcher only)")
+         "Use this LibTorch or Python environment")
       ->type_name("PATH");
 }
 
