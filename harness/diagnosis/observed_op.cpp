@@ -25,6 +25,11 @@ void for_each_tensor(const c10::IValue& value, Visit visit) {
   }
 }
 
+// Fused attention keeps this for its backward pass, and CUDA's kernels pad it with infinities.
+bool is_attention_statistic(const c10::Argument& argument) {
+  return argument.name().ends_with("sumexp");
+}
+
 // Whether the op takes only the argument's shape and type, or overwrites it unseen.
 bool ignores_values(const c10::FunctionSchema& schema, std::size_t index) {
   constexpr std::array<std::string_view, 9> overwriting{
@@ -53,7 +58,8 @@ std::vector<Operand> outputs_of(const c10::FunctionSchema& schema,
     if (is_written(schema.arguments()[i])) add(arguments[i], true);
   }
   for (std::size_t i = 0; i < results.size(); ++i) {
-    if (!is_written(schema.returns()[i])) add(results[i], false);
+    const c10::Argument& result = schema.returns()[i];
+    if (!is_written(result) && !is_attention_statistic(result)) add(results[i], false);
   }
   return outputs;
 }
@@ -72,8 +78,8 @@ ObservedOp::ObservedOp(const OpCall& call)
   is_view_ = (!returns.empty() && returns[0].alias_info() != nullptr && !is_written(returns[0])) ||
              base_name() == "_unsafe_view" || op_.hasTag(at::Tag::inplace_view);
   for (std::size_t i = 0; i < arguments_.size(); ++i) {
-    if (ignores_values(schema, i)) continue;
     const c10::Argument& argument = schema.arguments()[i];
+    if (ignores_values(schema, i) || is_attention_statistic(argument)) continue;
     for_each_tensor(arguments_[i], [&](const at::Tensor& tensor) {
       if (!is_watchable(tensor)) return;
       Operand& input = inputs_.emplace_back(argument.name(), tensor, is_written(argument));

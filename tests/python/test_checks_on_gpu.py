@@ -12,6 +12,7 @@ import torch
 from loops import Squaring, labelled, mlp, training
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import amp_regress
@@ -28,7 +29,7 @@ def place(fault):
     return fault.step, fault.phase, fault.module, fault.op
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [None, True])
 def test_watch_passes_routine_skips_and_finds_the_overflow(fused):
     model = Squaring(gain=1).cuda()
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
@@ -40,6 +41,17 @@ def test_watch_passes_routine_skips_and_finds_the_overflow(fused):
         assert watch.first_fault is None
         loop.step(labelled(1, size=1000)[0])
     assert place(watch.first_fault) == (12, "forward", "square", "aten::mul")
+
+
+@pytest.mark.parametrize("backend", ["MATH", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"])
+def test_watch_raises_no_alarm_in_attention_of_a_ragged_length(backend):
+    block = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True)
+    loop = training(nn.Sequential(block, nn.Flatten(), nn.Linear(17 * 32, 4)), init_scale=2.0**24)
+    with sdpa_kernel(getattr(SDPBackend, backend)), amp_regress.watch(loop.model) as watch:
+        for _, labels in labelled(12):
+            loop.step((torch.randn(16, 17, 32, device="cuda"), labels))
+    assert loop.scaler.get_scale() < 2.0**24
+    assert watch.first_fault is None
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
@@ -64,6 +76,12 @@ def test_explain_finds_a_cure_and_restores_the_state():
     assert "bf16" in [fix.kind for fix in answer.fixes]
     after = loop.model.state_dict(), torch.cuda.get_rng_state()
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_explain_repeats_an_iterator_that_draws_on_the_gpu():
+    loop, labels = training(nn.Sequential(nn.Dropout(0.5), mlp())), labelled(1)[0][1]
+    batches = ((torch.randn(16, 8, device="cuda"), labels) for _ in range(100))
+    assert amp_regress.explain(loop.model, loop.step, batches).outcome == "healthy"
 
 
 def test_explain_adds_a_scaler():

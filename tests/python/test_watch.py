@@ -43,6 +43,34 @@ def test_a_scalers_routine_skips_are_no_fault():
     assert watch.steps == 10
 
 
+def test_the_padding_of_fused_attention_is_no_fault():
+    """CUDA's memory-efficient kernel returns its log-sum-exp padded with infinities."""
+    library = torch.library.Library("padded", "DEF")
+    library.define("attend(Tensor x) -> (Tensor output, Tensor log_sumexp)")
+    library.define("attend_backward(Tensor grad, Tensor logsumexp) -> Tensor")
+    library.impl("attend", lambda x: (x.clone(), torch.tensor([0, math.inf])), "CPU")
+    library.impl("attend_backward", lambda grad, _: grad * 1000, "CPU")
+
+    class Attend(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            output, context.statistic = torch.ops.padded.attend(x)
+            return output
+
+        @staticmethod
+        def backward(context, grad):
+            return torch.ops.padded.attend_backward(grad, context.statistic)
+
+    def build():
+        model = mlp()
+        model[0].register_forward_hook(lambda _, __, output: Attend.apply(output))
+        return model
+
+    watch, loop = watched("a100", build, count=10, init_scale=2.0**24)
+    assert loop.scaler.get_scale() < 2.0**23
+    assert watch.first_fault is None
+
+
 def test_headroom_is_the_distance_from_the_limit():
     model = nn.Sequential(nn.Identity(), nn.Linear(1, 1, bias=False))
     nn.init.constant_(model[1].weight, 64)
