@@ -72,6 +72,9 @@ def main() -> None:
     gpus = [gpu for gpu in amp_regress.emulated_gpus() if gpu.capability == capability >= (8, 0)]
     if not gpus:
         sys.exit(f"no profile is known to match a GPU of compute capability {capability}")
+    # As in a cell. The emulator does not model split sums that are rounded to 16 bits.
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}: emulated / stock\n")
     print("| Op |", " | ".join(FORMATS), "|")
     print("| --- " * (len(FORMATS) + 1) + "|")

@@ -133,7 +133,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         measure = seconds_on_gpu if images.is_cuda else seconds_on_cpu
         plain, added = measure(training, folder, options.steps)
-        print(f"step {plain * 1e3:.0f} ms, Recorder {added * 1e3:.1f} ms: {added / plain:.2%}")
+        print(f"step {plain * 1e3:.1f} ms, Recorder {added * 1e3:.2f} ms: {added / plain:.2%}")
         growth = 0
         if options.memory_steps:
             growth = growth_in_bytes(folder, options.memory_steps)

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from amp_regress._hooks import unobserved
+from amp_regress._snapshot import Undo, saved_global_generators
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -41,7 +42,9 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 class Batches:
     """The arguments of each call of the step function, without end."""
 
-    def __init__(self, step: Callable[..., Any], source: Iterable[Any] | None) -> None:
+    def __init__(
+        self, step: Callable[..., Any], source: Iterable[Any] | None, on_real_gpu: bool
+    ) -> None:
         if isinstance(source, (torch.Tensor, Mapping, tuple, str)) or not (
             source is None or isinstance(source, Iterable) or hasattr(source, "__getitem__")
         ):
@@ -53,9 +56,9 @@ class Batches:
             # Such workers carry their random state from one pass to the next.
             source = copy.copy(source)
             vars(source).update(persistent_workers=False, _iterator=None)
-        self._source = source
+        self._source, self._on_real_gpu = source, on_real_gpu
         # What an iterator has given, since it cannot start again.
-        self._kept: list[tuple[Any, torch.Tensor]] = []
+        self._kept: list[tuple[Any, Undo]] = []
         self._required = _required_parameters(step)
         if source is None and self._required:
             raise TypeError("step takes a batch, so pass batches: a list or a DataLoader")
@@ -90,11 +93,11 @@ class Batches:
             yield from source
             return
         # Making a batch may draw random numbers, which later runs have to pass over too.
-        for batch, random_state in self._kept:
-            torch.set_rng_state(random_state)
+        for batch, restore_generators in self._kept:
+            restore_generators()
             yield batch
         for batch in source:
-            self._kept.append((batch, torch.get_rng_state()))
+            self._kept.append((batch, saved_global_generators(self._on_real_gpu)))
             yield batch
 
 

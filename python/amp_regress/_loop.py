@@ -71,11 +71,11 @@ class Loop:
                 raise TypeError("a recording brings its own batches, so leave `batches` out")
             self.start = start_of(recording, model)
             batches = list(self.start.batches)
-        self.batches = Batches(step, batches)
+        self.gpu = choose_gpu(model, gpu, self.start)
+        self.batches = Batches(step, batches, is_real(self.gpu))
         if steps is not None and not (isinstance(steps, int) and steps > 0):
             raise ValueError(f"steps must be a whole number of at least 1, not {steps!r}")
         self._asked_steps, self._source = steps, batches
-        self.gpu = choose_gpu(model, gpu, self.start)
         self.habits = Habits()
         self._first_loss: float | None = None
         self._stack = contextlib.ExitStack()

@@ -89,7 +89,7 @@ def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         device = GPU
     to_host = _is_on_host(tensor) if device is None else device.type == "cpu"
     if names_gpu(device):
-        device = _CPU
+        device = tensor.device if tensor.is_cuda else _CPU  # It may be on a real one.
     # A move between the two makes a copy, and code that saves its best weights relies on that.
     moves = tensor.is_cpu and to_host != _is_on_host(tensor)
     result = _PRIVATE.TensorBase.to(tensor, device, dtype, copy=copy or moves, memory_format=layout)

@@ -292,6 +292,15 @@ def test_batches_from_a_generator_are_the_same_in_every_run():
     assert amp_regress.explain(loop.model, loop.step, batches).outcome == "healthy"
 
 
+def test_a_generator_and_a_step_may_share_pythons_random_numbers():
+    loop, (x, y) = training(mlp()), labelled(1)[0]
+    batches = (x * random.random() for _ in range(100))
+    answer = amp_regress.explain(
+        loop.model, lambda x: loop.step((x * 100 * random.random(), y)), batches
+    )
+    assert answer.outcome == "healthy"
+
+
 def test_sparse_gradients():
     model = nn.Sequential(nn.Embedding(4, 8, sparse=True), nn.Linear(8, 4)).cuda()
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler()

@@ -10,7 +10,7 @@ from amp_regress._recording import start_of
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [None, True])
 @pytest.mark.parametrize("scaled", [False, True])
 def test_the_state_from_before_the_step_is_saved(tmp_path, scaled, fused):
     plain = Loop("cuda", scaled, fused=fused)
