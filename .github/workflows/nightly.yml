@@ -47,7 +47,7 @@ jobs:
           - seeds false_alarms explain
           - vector_targets qemu recorder_cost fuzz
           - mutations
-          - newer_libtorch cpp_package
+          - newest_pytorch cpp_package
           - wheel
           - python_package
     steps:
