@@ -21,6 +21,11 @@ set_source_files_properties(harness/cli/main.cpp harness/cli/gtest_main.cpp PROP
 add_executable(amp_regress harness/cli/main.cpp)
 target_link_libraries(amp_regress PRIVATE amp_regress_cli amp_regress_scenarios)
 
+if(NOT PROJECT_IS_TOP_LEVEL)
+  set_target_properties(amp_regress amp_regress_models amp_regress_scenarios
+    PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+
 if(NOT SKBUILD)
   include(packaging/Install.cmake)
 endif()

@@ -25,8 +25,8 @@ function(_amp_regress_import prefix)
     endif()
     set(amp_regress_FOUND FALSE PARENT_SCOPE)
     set(amp_regress_NOT_FOUND_MESSAGE "This amp_regress was built for LibTorch ${version}, but \
-${found}. Install it (pip install torch==${version}) and set AMP_REGRESS_TORCH to that environment, \
-or build amp_regress against the LibTorch that you have." PARENT_SCOPE)
+${found}. Install it (libtorch=${version} from conda-forge, or pip install torch==${version}) and \
+set AMP_REGRESS_TORCH to that environment, or build amp_regress against the LibTorch that you have." PARENT_SCOPE)
     return()
   endif()
 

@@ -25,7 +25,8 @@ void train(int steps, const std::filesystem::path& checkpoint) {
   amp_regress::GradScaler scaler(device);
   const at::Tensor step = at::zeros({}, at::kLong);
 
-  const amp_regress::LoopState state{*model, optimizer, &scaler, {{"step", step}}};
+  const amp_regress::LoopState state{
+      .model = *model, .optimizer = optimizer, .scaler = &scaler, .extra = {{"step", step}}};
   if (std::filesystem::exists(checkpoint)) amp_regress::load_checkpoint(checkpoint, state);
 
   for (; step.item<int>() < steps; step.add_(1)) {

@@ -148,8 +148,9 @@ bool looks_like_utf16(std::string_view text) {
          (text.size() >= 2 && (text[0] == '\0') != (text[1] == '\0'));
 }
 
-std::vector<Capture> parse_sections(std::string_view text, std::string_view file_name,
-                                    bool takes_several) {
+}  // namespace
+
+std::vector<Capture> parse_captures(std::string_view text, std::string_view file_name) {
   Place place{.file_name = file_name};
   if (looks_like_utf16(text)) place.fail("the file looks like UTF-16; save it as UTF-8");
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
@@ -163,7 +164,7 @@ std::vector<Capture> parse_sections(std::string_view text, std::string_view file
     text.remove_prefix(std::min(line.size() + 1, text.size()));
     const std::size_t first = line.find_first_not_of(kBlanks);
     if (first == std::string_view::npos || line[first] == '#') continue;
-    const bool is_header = takes_several && line.find('=') != std::string_view::npos;
+    const bool is_header = line.find('=') != std::string_view::npos;
     if (!sections.empty() && !is_header) {
       parse_row(line, place, sections.back());
     } else if (!sections.empty() && sections.back().lines.empty()) {
@@ -179,8 +180,6 @@ std::vector<Capture> parse_sections(std::string_view text, std::string_view file
   return sections;
 }
 
-}  // namespace
-
 CaptureRow Capture::row(std::size_t index) const {
   const std::size_t width = (2 * terms) + 2;
   const auto fields = std::span(values).subspan(index * width, width);
@@ -189,14 +188,6 @@ CaptureRow Capture::row(std::size_t index) const {
           .b = fields.subspan(terms, terms),
           .start = fields[width - 2],
           .result = fields[width - 1]};
-}
-
-Capture parse_capture(std::string_view text, std::string_view file_name) {
-  return std::move(parse_sections(text, file_name, /*takes_several=*/false).front());
-}
-
-std::vector<Capture> parse_captures(std::string_view text, std::string_view file_name) {
-  return parse_sections(text, file_name, /*takes_several=*/true);
 }
 
 std::string capture_text(const Capture& capture) {

@@ -44,12 +44,10 @@ struct Capture {
 /// Each `a` and `b` must be a value of the input format, and `c` one of the accumulator's. CRLF, a
 /// UTF-8 byte-order mark, blank lines, tabs and upper-case hex make no difference. Throws
 /// InputError, as "FILE:LINE: cause", for anything else, and for a file without rows.
-Capture parse_capture(std::string_view text, std::string_view file_name);
-
-/// The same for a file of one or more sections: each header starts a new one.
+/// Each header starts a new section.
 std::vector<Capture> parse_captures(std::string_view text, std::string_view file_name);
 
-/// One section, as `parse_capture` reads it.
+/// One section, as `parse_captures` reads it.
 std::string capture_text(const Capture& capture);
 
 }  // namespace amp_regress

@@ -80,10 +80,6 @@ const Profile* find_profile(std::string_view name) {
   return nullptr;
 }
 
-bool supports_tf32(const Profile& profile) {
-  return profile.tensor_cores && profile.tensor_cores->takes_bf16_and_tf32;
-}
-
 Arithmetic arithmetic_for(const Profile& profile, Operation operation, Format input) {
   if (operation != Operation::depthwise_convolution) {
     const Format accumulator = operation == Operation::convolution && input == Format::fp16

@@ -56,8 +56,6 @@ std::span<const Profile> profiles();
 /// Null for an unknown name.
 const Profile* find_profile(std::string_view name);
 
-bool supports_tf32(const Profile& profile);
-
 enum class Operation : std::uint8_t { matrix_product, convolution, depthwise_convolution };
 
 /// What the GPU does when PyTorch asks for `operation`. Where it has no TF32 for the operation,

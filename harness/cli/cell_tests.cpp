@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "harness/cli/commands.h"
@@ -18,9 +19,14 @@ struct CellTests::Suite {
 
 CellTests::CellTests(std::vector<char*> arguments, const std::filesystem::path& golden_folder)
     : suite_(std::make_unique<Suite>()) {
+  if (std::ranges::any_of(arguments,
+                          [](std::string_view word) { return word.starts_with("--filter"); })) {
+    throw InputError("the tests take no --filter; use --gtest_filter");
+  }
   std::string all = "--all";  // The framework's own filter selects the cells.
   arguments.push_back(all.data());
-  const auto options = parse_options(static_cast<int>(arguments.size()), arguments.data(), "");
+  const auto options =
+      parse_options(static_cast<int>(arguments.size()), arguments.data(), version_text());
   if (!options) return;
   if (options->out || options->command != Command::check) {
     throw InputError("the tests take no command or --out; use --gtest_output, or the main program");

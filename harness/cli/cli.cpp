@@ -52,6 +52,11 @@ int run_command(const Options& options, const std::filesystem::path& default_gol
 
 }  // namespace
 
+std::string version_text() {
+  return fmt::format("amp_regress {}, LibTorch {}\nvector targets: {}", AMP_REGRESS_VERSION,
+                     libtorch_version(), fmt::join(vector_targets(), " "));
+}
+
 std::filesystem::path start_program(const Program& program) {
   serve_if_worker();
   program_name() = program.name;
@@ -67,10 +72,7 @@ int run_cli(int argc, char** argv, const Program& program) {
   const std::filesystem::path default_golden_folder = start_program(program);
   std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit becomes an error, like a full disk.
   try {
-    const auto options = parse_options(
-        argc, argv,
-        fmt::format("amp_regress {}, LibTorch {}\nvector targets: {}", AMP_REGRESS_VERSION,
-                    libtorch_version(), fmt::join(vector_targets(), " ")));
+    const auto options = parse_options(argc, argv, version_text());
     if (!options) return exit_passed;
     const int status = run_command(*options, default_golden_folder);
     if (!std::cout.flush()) throw InputError("cannot write to standard output");

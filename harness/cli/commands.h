@@ -29,6 +29,9 @@ SuiteOptions suite_options(const Options& options,
 /// The selected cells, or with --shard a part of them.
 ShardedCells chosen_cells(const Options& options);
 
+/// What --version prints.
+std::string version_text();
+
 /// To standard error.
 void complain(std::string_view message);
 void warn(std::string_view message);

@@ -1,6 +1,7 @@
 #include "harness/cli/options.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -14,18 +15,24 @@
 namespace amp_regress {
 namespace {
 
-constexpr const char* examples = R"(A cell is named scenario/device/precision/guard/scaler.
+// Another project's program has other scenarios.
+std::string help_footer() {
+  const bool is_ours = program_name() == "amp_regress";
+  return fmt::format(R"(A cell is named scenario/device/precision/guard/scaler.
 
 Examples:
-  amp_regress --all
-  amp_regress --filter 'conv_overflow/*' --emulate gtx1660,h100
-  amp_regress run ect_loss_nan/emu_a100/fp16/none/static --steps 100 --out out
-  amp_regress explain conv_overflow/emu_gtx1660/fp16/none/dynamic
-  amp_regress accept --filter 'ect_loss_nan/*' --emulate all
-  amp_regress --all --shard 1/4 --out shards/1
-  amp_regress report shards/* --out merged
+  {0} --all
+  {0} --filter '{1}/*' --emulate gtx1660,h100
+  {0} run {2} --steps 5
+  {0} explain {2}
+  {0} accept --filter '{1}/*' --emulate all
+  {0} --all --shard 1/4 --out shards/1
+  {0} report shards/* --out merged
 
-Exit status: 0 when all passed, 1 when a cell or a comparison failed, 2 for a bad call or bad input.)";
+Exit status: 0 when all passed, 1 when a cell or a comparison failed, 2 for a bad call or bad input.)",
+                     program_name(), is_ours ? "conv_overflow" : "SCENARIO",
+                     is_ours ? "conv_overflow/emu_gtx1660/fp16/none/dynamic" : "CELL");
+}
 
 // CLI11 would wrap a negative seed around, read 010 as octal, and let NaN through a range.
 template <typename Number, typename Target>
@@ -125,7 +132,9 @@ void add_common_options(CLI::App& app, Options& options) {
   app.add_option_function<std::string>(
          "--torch",
          [](const std::string&) {
-           throw InputError("--torch needs a rebuild, so give it to the ./amp_regress launcher");
+           throw InputError(
+               "--torch needs a rebuild, so give it to the ./amp_regress launcher, or set "
+               "AMP_REGRESS_TORCH in CMake");
          },
          "Use this LibTorch or Python environment")
       ->type_name("PATH");
@@ -181,24 +190,35 @@ std::map<CLI::App*, Command> add_commands(CLI::App& app, Options& options) {
           {calibrate, Command::calibrate}};
 }
 
-// An option that would be silently ignored is a mistake in the call.
-void refuse_misplaced_options(const CLI::App& app, const std::string& command) {
-  static const std::map<std::string, std::vector<std::string>> misplaced{
-      {"accept", {"--seed", "--tolerant", "--rounding-variant", "--trace-ops"}},
-      {"run", {"--all", "--filter", "--shard", "--tolerant"}},
-      {"explain",
-       {"--all", "--filter", "--shard", "--tolerant", "--rounding-variant", "--trace-ops"}},
-      {"devices", {"--all", "--filter", "--shard", "--emulate", "--seed", "--out"}},
-      {"diff", {"--all", "--filter", "--shard", "--emulate", "--seed", "--tolerant", "--out"}},
-      {"report",
-       {"--all", "--filter", "--shard", "--emulate", "--device", "--seed", "--golden", "--tolerant",
+// All commands also let --golden, --jobs and --timeout pass, so that a wrapper can always add them.
+const std::vector<std::string>& options_taken_by(Command command) {
+  static const std::map<Command, std::vector<std::string>> taken{
+      {Command::check,
+       {"--all", "--filter", "--emulate", "--device", "--shard", "--seed", "--out", "--tolerant",
         "--rounding-variant", "--trace-ops"}},
-      {"calibrate", {"--all", "--filter", "--shard", "--emulate", "--seed", "--out"}}};
-  const auto found = misplaced.find(command);
-  if (found == misplaced.end()) return;
-  for (const std::string& option : found->second) {
-    if (app.count(option) > 0)
-      throw InputError(fmt::format("{} does not take {}", command, option));
+      {Command::list, {"--all", "--filter", "--emulate", "--device", "--shard"}},
+      {Command::accept, {"--all", "--filter", "--emulate", "--device", "--shard", "--out"}},
+      {Command::run,
+       {"--emulate", "--device", "--seed", "--out", "--rounding-variant", "--trace-ops"}},
+      {Command::explain, {"--emulate", "--device", "--seed", "--out"}},
+      {Command::diff, {}},
+      {Command::report, {"--out"}},
+      {Command::devices, {}},
+      {Command::calibrate, {"--device"}}};
+  return taken.at(command);
+}
+
+// An option that would be silently ignored is a mistake in the call.
+void refuse_misplaced_options(const CLI::App& app, const Options& options,
+                              const std::string& name) {
+  for (const std::string& option : options_taken_by(Command::check)) {
+    if (app.count(option) > 0 &&
+        std::ranges::count(options_taken_by(options.command), option) == 0) {
+      throw InputError(fmt::format("{} does not take {}", name, option));
+    }
+  }
+  if (!options.against.empty() && app.count("--device") > 0) {
+    throw InputError("calibrate --against runs on the CPU, and does not take --device");
   }
 }
 
@@ -212,7 +232,13 @@ std::optional<Options> parse_options(int argc, char** argv, const std::string& v
   app.set_version_flag("--version", version);
   add_common_options(app, options);
   const std::map<CLI::App*, Command> commands = add_commands(app, options);
-  app.footer(examples);
+  app.footer(help_footer());
+  for (const auto& [command, kind] : commands) {
+    const std::vector<std::string>& taken = options_taken_by(kind);
+    command->footer(
+        fmt::format("Beside --golden, --jobs and --timeout, it takes these general options: {}.",
+                    taken.empty() ? "none" : fmt::to_string(fmt::join(taken, ", "))));
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -224,7 +250,7 @@ std::optional<Options> parse_options(int argc, char** argv, const std::string& v
 
   for (CLI::App* const command : app.get_subcommands()) {
     options.command = commands.at(command);
-    refuse_misplaced_options(app, command->get_name());
+    refuse_misplaced_options(app, options, command->get_name());
   }
   if (options.command == Command::check && app.count("--all") + app.count("--filter") == 0) {
     throw InputError(

@@ -24,8 +24,13 @@ void print_steps(const Trace& trace) {
   const int count = static_cast<int>(trace.steps.size());
   const int spacing = std::max(1, (count + 19) / 20);
   const auto first_bad = first_bad_grad_step(trace);
-  std::cout << fmt::format("{:>8} {:>12} {:>12} {:>12} {:>12}\n", "step", "loss", "grad norm",
-                           "grad max", "loss scale");
+  const auto measure_column = [&](const std::string& text) {
+    return trace.measure.empty()
+               ? ""
+               : fmt::format("  {:>{}}", text, std::max<std::size_t>(trace.measure.size(), 11));
+  };
+  std::cout << fmt::format("{:>8} {:>12} {:>12} {:>12} {:>12}{}\n", "step", "loss", "grad norm",
+                           "grad max", "loss scale", measure_column(trace.measure));
   for (int i = 0; i < count; ++i) {
     const StepRecord& step = trace.steps[i];
     const bool starts_skipping = step.skipped && (i == 0 || !trace.steps[i - 1].skipped);
@@ -33,8 +38,9 @@ void print_steps(const Trace& trace) {
     const auto text = [](double value) {
       return std::isnan(value) ? "nan" : fmt::format("{:.6g}", value);
     };
-    std::cout << fmt::format("{:>8} {:>12} {:>12} {:>12} {:>12}{}\n", i, text(step.loss),
+    std::cout << fmt::format("{:>8} {:>12} {:>12} {:>12} {:>12}{}{}\n", i, text(step.loss),
                              text(step.grad_norm), text(step.grad_max), text(step.loss_scale),
+                             measure_column(text(step.measure.value_or(0))),
                              step.skipped ? "  skipped" : "");
   }
 }
@@ -46,6 +52,9 @@ void print_run(const Verdict& verdict, const Trace& trace, Outcome outcome) {
   std::vector<std::string> remarks = verdict.notes;
   remarks.push_back(unemulated_ops_text(trace.unemulated_ops));
   remarks.push_back(trace.error.value_or(""));
+  if (outcome == Outcome::diverged && verdict.control_trace) {
+    remarks.push_back(evidence_for(outcome, trace, &*verdict.control_trace));
+  }
   for (const std::string& remark : remarks) {
     if (!remark.empty()) std::cout << remark << '\n';
   }
@@ -73,9 +82,7 @@ const Trace* run_control(WorkerPool& pool, const Cell& cell, const Trace& trace)
   job.seed = std::stoull(trace.settings.at("seed"));
   job.steps = static_cast<int>(trace.steps.size());
   const JobResult* const result = pool.wait_for(pool.submit(job));
-  const bool is_sound =
-      result != nullptr && result->trace && outcome_of(*result->trace, nullptr) == Outcome::healthy;
-  return is_sound ? &*result->trace : nullptr;
+  return result != nullptr ? sound_control(*result) : nullptr;
 }
 
 }  // namespace
@@ -99,7 +106,7 @@ int run_one_cell(const Options& options) {
     const Trace& trace = *result->trace;
     Outcome outcome = outcome_of(trace, nullptr);
     const bool is_control = control_of(cell).name().id() == options.cell && options.resume.empty();
-    if (outcome == Outcome::healthy && !is_control) {
+    if ((outcome == Outcome::healthy || outcome == Outcome::diverged) && !is_control) {
       const Trace* const control = run_control(pool, cell, trace);
       if (control != nullptr) verdict.control_trace = *control;
       outcome = outcome_of(trace, control, cell.scenario->divergence_bound);

@@ -71,7 +71,9 @@ class CellWriter {
     add_text("reasons", cell.reasons);
     add_text("notes", remarks_on(report_, cell));
     add_text("command", cell.command);
-    add_text("next", cell.next_commands);
+    for (const NextCommand& next : cell.next_commands) {
+      entry["next"].push_back(Json::array({next.purpose, next.command}));
+    }
     add_text("host", cell.host);
     add_text("uuid", cell.gpu_uuid);
     if (cell.reproducible) entry["reproducible"] = *cell.reproducible;

@@ -61,6 +61,9 @@ void add_case(Suite& suite, const RunReport& report, const Verdict& cell) {
   } else if (cell.status == Status::skip) {
     ++suite.skipped;
     suite.cases += fmt::format("      <skipped message=\"{}\"/>\n", reason);
+  } else if (state_of(cell) == CellState::not_judged) {
+    ++suite.skipped;
+    suite.cases += "      <skipped message=\"not healthy, and not judged\"/>\n";
   }
   suite.cases += fmt::format("      <system-out>{}</system-out>\n    </testcase>\n",
                              escaped_text(output_of(report, cell)));

@@ -66,8 +66,11 @@ Json json_of(const Verdict& cell, const std::optional<TraceSummary>& trace) {
              {"gpu_uuid", text_or_null(cell.gpu_uuid)},
              {"reproducible", json_or_null(cell.reproducible)},
              {"command", text_or_null(cell.command)},
-             {"next_commands", cell.next_commands},
+             {"next_commands", Json::array()},
              {"notes", cell.notes}};
+  for (const NextCommand& next : cell.next_commands) {
+    entry["next_commands"].push_back({{"purpose", next.purpose}, {"command", next.command}});
+  }
   if (cell.status != Status::pass) entry["reason"] = fmt::to_string(fmt::join(cell.reasons, "\n"));
   return entry;
 }
@@ -93,7 +96,7 @@ Enum read_enum(const JsonReader& entry, Enum last) {
   entry.fail(fmt::format("expected one of {}", fmt::join(names, ", ")));
 }
 
-// Fields that the first files of this version lacked are all optional.
+// A script that writes results of its own need not know these fields.
 template <typename Value>
 Value read_or_default(const JsonReader& entry, const std::string& key,
                       Value (JsonReader::*read)() const) {
@@ -128,7 +131,10 @@ Verdict read_verdict(const JsonReader& entry) {
     cell.reasons = split(read_or_default(entry, "reason", &JsonReader::text), '\n');
   }
   cell.notes = read_or_default(entry, "notes", &JsonReader::texts);
-  cell.next_commands = read_or_default(entry, "next_commands", &JsonReader::texts);
+  for (const JsonReader& next : read_or_default(entry, "next_commands", &JsonReader::items)) {
+    cell.next_commands.push_back(
+        {.purpose = next["purpose"].text(), .command = next["command"].text()});
+  }
   cell.has_op_trace = read_or_default(entry, "op_trace", &JsonReader::boolean);
   cell.command = read_or_default(entry, "command", &JsonReader::text);
   cell.host = read_or_default(entry, "host", &JsonReader::text);

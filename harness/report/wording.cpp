@@ -108,7 +108,7 @@ std::string failure_text(const Verdict& cell) {
   };
   std::ranges::for_each(cell.reasons, add);
   add(rerun_text(cell));
-  std::ranges::for_each(cell.next_commands, add);
+  for (const NextCommand& next : cell.next_commands) add(next.purpose + ":  " + next.command);
   return text;
 }
 

@@ -28,6 +28,7 @@ std::uint64_t seed_for_resuming(const Job& job, const Checkpoint& checkpoint, in
     return InputError(fmt::format("{}: {}", checkpoint.file, cause));
   };
   const Trace& trace = checkpoint.trace;
+  if (trace.id.empty()) throw refuse("a checkpoint from save_checkpoint, and not of a cell");
   if (!trace.id.starts_with(job.cell.scenario + '/')) {
     throw refuse(fmt::format("a checkpoint of {}, not of {}", trace.id, job.cell.scenario));
   }

@@ -1,12 +1,9 @@
 #include "harness/suite/suite_run.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 
-#include "harness/device/cuda_driver.h"
 #include "harness/device/nearest_profile.h"
 #include "harness/io/files.h"
 #include "harness/io/names.h"
@@ -19,25 +16,7 @@
 namespace amp_regress {
 namespace {
 
-std::string host_name() {
-  std::array<char, 256> name{};
-  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
-}
-
 bool broke_down(const JobResult& result) { return !result.trace || result.trace->error; }
-
-// Every layer has its own words for it, and LibTorch gives only its allocator's a type.
-bool ran_out_of_gpu_memory(const JobResult& result) {
-  constexpr std::array<std::string_view, 4> signs{"CUDA out of memory", "CUDA error: out of memory",
-                                                  "STATUS_ALLOC_FAILED",
-                                                  "DEVICE_ALLOCATION_FAILED"};
-  std::string errors = result.failure;
-  for (const std::optional<Trace>* trace : {&result.trace, &result.resumed}) {
-    if (*trace) errors += (*trace)->error.value_or("");
-  }
-  return std::ranges::any_of(signs,
-                             [&](auto sign) { return errors.find(sign) != std::string::npos; });
-}
 
 Cell on_nearest_profile(Cell cell) {
   cell.gpu = emulated_gpu(nearest_profile(cell.gpu));
@@ -47,51 +26,21 @@ Cell on_nearest_profile(Cell cell) {
 void suggest_commands(Verdict& verdict, const Cell& cell, const SuiteOptions& options) {
   const std::string seed = options.seed ? fmt::format(" --seed {}", *options.seed) : "";
   verdict.next_commands.push_back(
-      fmt::format("look closer:  {} explain {}{}", program_name(), cell.name().id(), seed));
+      {.purpose = "look closer",
+       .command = fmt::format("{} explain {}{}", program_name(), cell.name().id(), seed)});
   // accept would refuse any other failure.
   const bool only_golden_failed =
       verdict.outcome == verdict.expected && verdict.resume != Match::mismatch;
   if (!verdict.golden || !only_golden_failed) return;
-  verdict.next_commands.push_back(
-      fmt::format("if intended:  {} accept {}{}", program_name(), options_selecting(cell),
-                  options.golden_folder_is_default
-                      ? ""
-                      : " --golden " + shell_quoted(options.golden_folder.string())));
+  std::string accept = fmt::format("{} accept {}", program_name(), options_selecting(cell));
+  if (!options.golden_folder_is_default)
+    accept += " --golden " + shell_quoted(options.golden_folder.string());
+  verdict.next_commands.push_back({.purpose = "if intended", .command = std::move(accept)});
 }
 
 }  // namespace
 
 Job job_for(const Cell& cell) { return {.cell = cell.name(), .cuda_index = cell.gpu.index}; }
-
-Verdict skipped(const Cell& cell, const std::string& reason) {
-  return {.name = cell.name(),
-          .emulated = cell.gpu.emulated(),
-          .status = Status::skip,
-          .reasons = {reason}};
-}
-
-Verdict unjudged(const Cell& cell, const JobResult& result) {
-  Verdict verdict{.name = cell.name(), .emulated = cell.gpu.emulated(), .trace = result.trace};
-  if (!verdict.emulated) {
-    verdict.host = host_name();
-    verdict.gpu_uuid = query_driver().cards.at(cell.gpu.index).uuid;
-  }
-  if (ran_out_of_gpu_memory(result)) {
-    verdict.fail(
-        fmt::format("cuda:{} ran out of memory; stop other programs that use it, or try --jobs 1",
-                    cell.gpu.index));
-  }
-  if (!result.failure.empty()) verdict.fail(result.failure);
-  if (result.is_bad_input) verdict.bad_input = result.failure;
-  if (!verdict.trace) {
-    verdict.outcome = Outcome::error;
-    return verdict;
-  }
-  verdict.trace->id = verdict.name.id();
-  const std::string note = cell.scenario->note ? cell.scenario->note(*verdict.trace) : "";
-  if (!note.empty()) verdict.notes.push_back(note);
-  return verdict;
-}
 
 SuiteRun::SuiteRun(const std::vector<Cell>& cells, SuiteOptions options)
     : options_(std::move(options)), pool_(options_.pool) {
@@ -160,21 +109,9 @@ std::optional<Verdict> SuiteRun::judge_run(const Cell& cell, const JobResult* re
   const JobResult* const control = control_for(cell);
   if (control == nullptr || result == nullptr) return std::nullopt;
 
-  Verdict verdict = unjudged(cell, *result);
-  verdict.expected = cell.scenario->expect(cell);
-  verdict.control_trace = control->trace;
+  Verdict verdict = judged(cell, *result, *control);
   verdict.command = program_name() + ' ' + options_selecting(cell);
   if (options_.seed) verdict.command += fmt::format(" --seed {}", *options_.seed);
-  if (!result->trace) return verdict;
-  // A control that broke down fails on its own account, and is nothing to measure against.
-  const bool has_control =
-      control->trace && outcome_of(*control->trace, nullptr) == Outcome::healthy;
-  judge_outcome(verdict, *result->trace, has_control ? &*control->trace : nullptr,
-                cell.scenario->divergence_bound);
-  if (std::string reason = departure_from_report(cell, *result->trace); !reason.empty()) {
-    verdict.fail(std::move(reason));
-  }
-  if (result->resumed) judge_resume(verdict, *result->trace, *result->resumed, result->resumed_at);
   return verdict;
 }
 

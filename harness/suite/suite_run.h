@@ -3,9 +3,8 @@
 #include <filesystem>
 #include <map>
 
-#include "harness/suite/scenario.h"
+#include "harness/suite/cell_verdict.h"
 #include "harness/suite/worker_pool.h"
-#include "harness/trace/verdict.h"
 
 namespace amp_regress {
 
@@ -57,10 +56,5 @@ class SuiteRun {
 };
 
 Job job_for(const Cell& cell);
-
-Verdict skipped(const Cell& cell, const std::string& reason);
-
-/// A verdict with the cell's name, trace, note and failure, and nothing judged yet.
-Verdict unjudged(const Cell& cell, const JobResult& result);
 
 }  // namespace amp_regress

@@ -15,17 +15,6 @@ namespace {
 // their steps do not, their final state may not either.
 constexpr double real_gpu_resume_bound = 0.01;
 
-std::string evidence_for(Outcome outcome, const Trace& trace, const Trace* control) {
-  if (trace.error) return *trace.error;
-  if (const auto step = first_bad_loss_step(trace)) return fmt::format("at step {}", *step);
-  if (const auto step = first_bad_grad_step(trace)) return fmt::format("from step {}", *step);
-  if (outcome == Outcome::stalled || control == nullptr) {
-    return fmt::format("{} of {} steps skipped", skipped_steps(trace), trace.steps.size());
-  }
-  return fmt::format("final {} {:.4g}, control {:.4g}", measure_name(trace), final_measure(trace),
-                     final_measure(*control));
-}
-
 Match compare_tolerantly(Verdict& verdict, const Trace& trace, const Golden& golden) {
   if (const auto difference = first_difference(trace, golden.trace, golden.tolerance)) {
     verdict.fail(describe(*difference, "golden"));
@@ -80,6 +69,17 @@ std::string_view name_of(Match match) {
 void Verdict::fail(std::string reason) {
   status = Status::fail;
   reasons.push_back(std::move(reason));
+}
+
+std::string evidence_for(Outcome outcome, const Trace& trace, const Trace* control) {
+  if (trace.error) return *trace.error;
+  if (const auto step = first_bad_loss_step(trace)) return fmt::format("at step {}", *step);
+  if (const auto step = first_bad_grad_step(trace)) return fmt::format("from step {}", *step);
+  if (outcome == Outcome::stalled || control == nullptr) {
+    return fmt::format("{} of {} steps skipped", skipped_steps(trace), trace.steps.size());
+  }
+  return fmt::format("final {} {:.4g}, control {:.4g}", measure_name(trace), final_measure(trace),
+                     final_measure(*control));
 }
 
 void judge_outcome(Verdict& verdict, const Trace& trace, const Trace* control, double bound) {

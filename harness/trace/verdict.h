@@ -18,6 +18,11 @@ enum class Match : std::uint8_t { exact, within_tolerance, mismatch, missing };
 std::string_view name_of(Status status);
 std::string_view name_of(Match match);
 
+struct NextCommand {
+  std::string purpose;
+  std::string command;
+};
+
 /// All that is known of one cell. What was not run or not checked is empty.
 struct Verdict {
   CellName name;
@@ -30,7 +35,7 @@ struct Verdict {
   std::optional<Trace> trace;
   std::vector<std::string> reasons;  ///< Why it failed or was skipped.
   std::vector<std::string> notes;
-  std::vector<std::string> next_commands;  ///< What to type after a failure, each with a label.
+  std::vector<NextCommand> next_commands;  ///< What to type after a failure.
   std::string bad_input;  ///< The reason, if it is a file that could not be read or written.
   bool has_op_trace = false;
 
@@ -43,6 +48,9 @@ struct Verdict {
 
   void fail(std::string reason);
 };
+
+/// What shows the outcome, such as "final loss 0.8, control 0.2".
+std::string evidence_for(Outcome outcome, const Trace& trace, const Trace* control);
 
 /// Sets the outcome, and fails a verdict whose outcome is not the expected one. That includes a
 /// failure that has stopped reproducing, and a run that looks healthy but has no control to prove

@@ -4,6 +4,7 @@
 #include <ATen/core/grad_mode.h>
 #include <torch/optim/optimizer.h>
 
+#include <cmath>
 #include <map>
 #include <vector>
 
@@ -25,6 +26,11 @@ GradScaler::GradScaler(at::Device device, const GradScalerOptions& options)
   TORCH_CHECK(options.growth_factor > 1 && options.backoff_factor < 1,
               "GradScaler needs a growth factor above 1 and a backoff factor below 1, but got ",
               options.growth_factor, " and ", options.backoff_factor);
+  TORCH_CHECK(options.init_scale > 0 && std::isfinite(current_scale()) &&
+                  options.backoff_factor > 0 && options.growth_interval > 0,
+              "GradScaler needs a finite positive scale, and a positive backoff factor and growth "
+              "interval, but got ",
+              options.init_scale, ", ", options.backoff_factor, " and ", options.growth_interval);
 }
 
 void GradScaler::unscale_into(at::Tensor& found, at::TensorList gradients) const {
@@ -38,7 +44,11 @@ void GradScaler::unscale_into(at::Tensor& found, at::TensorList gradients) const
   }
 }
 
-void GradScaler::unscale(at::TensorList gradients) {
+void GradScaler::unscale_gradients(at::TensorList gradients) {
+  for (const at::Tensor& gradient : gradients) {
+    TORCH_CHECK(!(gradient.is_leaf() && gradient.requires_grad()),
+                "unscale_gradients was given a parameter; pass its grad()");
+  }
   TORCH_CHECK(!unscaled_ && overflowed_.empty(), already_unscaled);
   unscale_into(found_overflow_, gradients);
   unscaled_ = true;

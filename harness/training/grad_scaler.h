@@ -27,6 +27,11 @@ struct GradScalerOptions {
 class GradScaler {
  public:
   explicit GradScaler(at::Device device, const GradScalerOptions& options = {});
+  // A copy would share the scale's tensor.
+  GradScaler(const GradScaler&) = delete;
+  GradScaler& operator=(const GradScaler&) = delete;
+  GradScaler(GradScaler&&) = default;
+  GradScaler& operator=(GradScaler&&) = default;
 
   [[nodiscard]] at::Tensor scale(const at::Tensor& loss) const { return loss.mul(scale_); }
 
@@ -39,8 +44,8 @@ class GradScaler {
   bool step(torch::optim::Optimizer& optimizer);
 
   /// For an optimiser of another kind: unscale all gradients at once, and step unless
-  /// `found_overflow`.
-  void unscale(at::TensorList gradients);
+  /// `found_overflow`. Throws if it is given the parameters themselves.
+  void unscale_gradients(at::TensorList gradients);
   [[nodiscard]] bool found_overflow() const;
 
   /// Backs off after an overflow, and grows after `growth_interval` steps without one.

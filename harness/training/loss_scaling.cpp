@@ -24,7 +24,7 @@ double LossScaling::current_scale() const {
 
 bool LossScaling::unscale(at::TensorList gradients) {
   if (scaler_) {
-    scaler_->unscale(gradients);
+    scaler_->unscale_gradients(gradients);
     return !scaler_->found_overflow();
   }
   if (kind_ == Scaler::fixed && options_.divide_static_scale_out) {

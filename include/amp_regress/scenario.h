@@ -4,4 +4,6 @@
 #pragma once
 
 #include "harness/suite/scenario.h"
+#include "harness/training/clipping.h"
+#include "harness/training/gradient_checkpoint.h"
 #include "harness/training/module_call.h"

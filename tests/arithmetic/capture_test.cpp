@@ -19,6 +19,10 @@ constexpr const char* kHeader = "profile=a100 input=fp16 accumulate=fp32 terms=2
 // 0.5 + 1 * 3 + 2 * -1 = 1.5
 constexpr const char* kRow = "3f800000 40000000 40400000 bf800000 3f000000 3fc00000\n";
 
+Capture parse_capture(std::string_view text, std::string_view file) {
+  return parse_captures(text, file).at(0);
+}
+
 std::string error_of(const std::string& text) {
   try {
     parse_capture(text, "f.txt");
@@ -93,7 +97,7 @@ TEST(Capture, NamesTheLineAndCauseOfABadRow) {
       {"0x800000", "value 1 must be eight hex digits"},
       {"-f800000", "value 1 must be eight hex digits"},
       {"\x1b[2J\0"s, R"(value 1 must be eight hex digits, got '\x1b[2J\x00')"},
-      {kHeader, "value 1 must be eight hex digits, got 'profile=a100'"},
+
       {"3f800000 40000000 40400000 3f800001 3f000000 3fc00000",
        "value 4 (3f800001) is not representable in fp16"},
   };

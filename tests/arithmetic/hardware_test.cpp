@@ -24,7 +24,7 @@ class HardwareRows : public testing::Test {
       std::ostringstream text;
       text << std::ifstream(entry.path(), std::ios::binary).rdbuf();
       const std::string name = entry.path().filename().string();
-      files.emplace_back(name, parse_capture(text.str(), name));
+      files.emplace_back(name, parse_captures(text.str(), name).at(0));
     }
     ASSERT_FALSE(files.empty()) << folder << " holds no .txt files";
   }

@@ -50,8 +50,9 @@ TEST(Profile, OnlyTheGtx1660SumsInFp16AndOnlyInConvolutions) {
 
 TEST(Profile, HasTf32FromAmpereOn) {
   for (const Profile& profile : profiles()) {
-    EXPECT_EQ(supports_tf32(profile), profile.capability.major >= 8) << profile.name;
-    EXPECT_EQ(instruction_arithmetic(profile, tf32, fp32).has_value(), supports_tf32(profile));
+    EXPECT_EQ(instruction_arithmetic(profile, tf32, fp32).has_value(),
+              profile.capability.major >= 8)
+        << profile.name;
     EXPECT_EQ(instruction_arithmetic(profile, bf16, fp16), std::nullopt);
     EXPECT_EQ(instruction_arithmetic(profile, bf16, bf16), std::nullopt);
   }

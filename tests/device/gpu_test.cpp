@@ -57,7 +57,9 @@ TEST(Gpu, EachProfileIsClassifiedLikeTheRealCardOfItsName) {
   for (const Profile& profile : profiles()) {
     const Gpu real = real_gpu(0, profile.device_name, profile.capability);
     EXPECT_EQ(real.has_tensor_cores, emulated_gpu(profile).has_tensor_cores) << profile.name;
-    EXPECT_EQ(real.has_tf32(), supports_tf32(profile)) << profile.name;
+    EXPECT_EQ(real.has_tf32(),
+              instruction_arithmetic(profile, Format::tf32, Format::fp32).has_value())
+        << profile.name;
     EXPECT_EQ(&nearest_profile(real), &profile) << profile.name;
   }
 }

@@ -184,7 +184,7 @@ TEST_F(WatchTest, AnOverflowThatTheScalerSkipsIsNoFaultUntilTheScaleIsOne) {
   for (const bool is_excused : {true, true, false}) {
     weight.mutable_grad().reset();
     backward_through_a_gain(weight, 100 * scaler.current_scale());
-    scaler.unscale({weight.grad()});
+    scaler.unscale_gradients({weight.grad()});
     ASSERT_TRUE(scaler.found_overflow());
     scaler.update();
     EXPECT_EQ(watch.first_fault().has_value(), !is_excused);
@@ -198,7 +198,7 @@ TEST_F(WatchTest, AnOverflowHiddenFromTheScalerIsAFault) {
   backward_through_a_gain(weight, 128);
   EXPECT_FALSE(watch.first_fault());
   weight.grad().nan_to_num_(0, 1, -1);
-  scaler.unscale({weight.grad()});
+  scaler.unscale_gradients({weight.grad()});
   scaler.update();
   EXPECT_EQ(fault().swallowed_by.value().op, "aten::nan_to_num_");
 }

@@ -106,6 +106,41 @@ def test_the_headers_need_only_libtorch(prefix):
                 assert "." not in name or name.startswith(("ATen/", "c10/", "torch/")), header
 
 
+def test_the_guides_scenario_compiles_outside_the_checkout(prefix, cache, tmp_path):
+    guide = (ROOT / "docs/adding_a_scenario.md").read_text()
+    scenario, hook = re.findall(r"```cpp\n(.*?)```", guide, re.S)[:2]
+    hook = f"namespace amp_regress {{ void add_hook(Task& task) {{ {hook} }} }}"
+    (tmp_path / "guide.cpp").write_text(scenario + hook)
+    libtorch = (prefix / "share/amp_regress/libtorch.txt").read_text().splitlines()[1]
+    folders = [
+        prefix / "include",
+        f"{libtorch}/include",
+        f"{libtorch}/include/torch/csrc/api/include",
+    ]
+    options = ["-std=c++20", "-fsyntax-only", *(f"-isystem{folder}" for folder in folders)]
+    run([cache["CMAKE_CXX_COMPILER"], *options, "guide.cpp"], tmp_path)
+
+
+def test_add_subdirectory_builds_the_library_and_none_of_our_scenarios(cache, tmp_path):
+    project = shutil.copytree(ROOT / "examples/cpp_project", tmp_path / "project")
+    lists = project / "CMakeLists.txt"
+    taken_in = f'add_subdirectory("{ROOT}" amp_regress)'
+    lists.write_text(lists.read_text().replace("find_package(amp_regress REQUIRED)", taken_in))
+    inherited = (
+        "CMAKE_CXX_COMPILER",
+        "CMAKE_MAKE_PROGRAM",
+        "CMAKE_PREFIX_PATH",
+        "AMP_REGRESS_TORCH",
+    )
+    options = [f"-D{name}={cache.get(name, '')}" for name in inherited]
+    options += ["-GNinja", "-DAMP_REGRESS_CUDA_MODULES=OFF"]
+    run([cache["CMAKE_COMMAND"], "-B", "build", *options], project)
+    commands = run([cache["CMAKE_MAKE_PROGRAM"], "-C", "build", "-t", "commands"], project).stdout
+    assert "libamp_regress.so" in commands
+    assert "variance_overflow.cpp" in commands
+    assert "conv_overflow.cpp" not in commands
+
+
 @pytest.fixture(scope="module")
 def project(prefix, cache, tmp_path_factory):
     """The example, after the commands of docs/cpp_library.md, and what those printed."""
@@ -129,6 +164,8 @@ def test_a_project_gets_its_own_program_and_tests(project):
     assert "Where: step 0, forward, norm, aten::mul" in output
     assert "Keep norm in fp32" in output
     assert "[  PASSED  ] 8 tests" in output
+    assert "my_suite explain CELL" in run(["my_build/my_suite", "--help"], folder).stdout
+    assert "LibTorch 2." in run(["my_build/my_suite_tests", "--version"], folder).stdout
 
     next((folder / "examples/cpp_project/golden").rglob("*.json")).unlink()
     failed = run(["my_build/my_suite", "--all"], folder, status=1)

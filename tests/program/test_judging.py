@@ -128,3 +128,12 @@ def test_a_late_failure_that_comes_early_fails(suite):
     cell = suite.cell(f"--filter {SMALL} --seed 0", status=1, env=env)
     assert cell["outcome"] == cell["expected"]
     assert "at step 6, but the report's failure comes after 10" in cell["reason"]
+
+
+def test_run_shows_the_measure_and_the_control_that_a_diverged_cell_is_judged_by(amp):
+    output = amp("run batch_norm_poisoned/emu_a100/fp16/none/dynamic").stdout
+    header, *rows, evidence, outcome = output.splitlines()[1:]
+    assert header.endswith("evaluation loss")
+    assert rows[-1].endswith(" nan")
+    assert evidence.startswith("final evaluation loss nan, control 0.")
+    assert outcome.startswith("diverged")

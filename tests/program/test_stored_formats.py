@@ -29,5 +29,10 @@ def test_output_folders_can_be_reported(suite, samples):
     assert len(list(suite.folder.glob("out/references/*.json"))) == 2
 
 
+def test_a_loops_checkpoint_is_not_taken_for_a_cells(suite):
+    refused = suite(f"run {SMALL} --resume '{VERSIONS[0]}/loop_checkpoint.safetensors'", status=2)
+    assert "from save_checkpoint, and not of a cell" in refused.stderr
+
+
 def test_there_are_samples():
     assert VERSIONS

@@ -32,7 +32,7 @@ State scaler_cases() {
     record["unscaled"] = record["gradients"].clone();
     record["history"] = at::empty({300, 3});
     for (int step = 0; step < 300; ++step) {
-      scaler.unscale({record["unscaled"][step]});
+      scaler.unscale_gradients({record["unscaled"][step]});
       record["history"][step][0] = scaler.found_overflow() ? 1 : 0;
       scaler.update();
       record["history"][step][1] = scaler.current_scale();

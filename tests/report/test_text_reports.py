@@ -59,3 +59,8 @@ def test_the_summary_puts_changes_first_and_keeps_messages_as_text(night):
         ("emu_a100", "emulated"),
     ]
     assert "✓ passed" in (night.folder / "before/summary.md").read_text()
+
+
+def test_a_bad_run_that_was_not_judged_is_not_green_in_junit(amp):
+    amp("run unscale_during_accumulation/emu_a100/fp16/none/dynamic --out out")
+    assert JUnitXml.fromfile(str(amp.folder / "out/junit.xml")).skipped == 1

@@ -8,6 +8,8 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <type_traits>
+#include <vector>
 
 #include "harness/io/input_error.h"
 #include "harness/training/loop_checkpoint.h"
@@ -32,12 +34,28 @@ TEST(GradScalerWithOptimizers, SkipsOnlyTheOptimizerThatOverflowed) {
   EXPECT_THROW(scaler.unscale(second), c10::Error);
   EXPECT_TRUE(scaler.step(second));
   EXPECT_THROW(scaler.step(second), c10::Error);
-  EXPECT_THROW(scaler.unscale({sound.grad()}), c10::Error);
+  EXPECT_THROW(scaler.unscale_gradients({sound.grad()}), c10::Error);
   scaler.update();
 
   EXPECT_EQ(steep.item<double>(), 0);
   EXPECT_EQ(sound.item<double>(), -3);
   EXPECT_EQ(scaler.current_scale(), 32768);
+}
+
+TEST(GradScalerAlone, RefusesParametersInPlaceOfGradients) {
+  static_assert(!std::is_copy_constructible_v<GradScaler>);
+  const at::Tensor weight = at::ones({1}).requires_grad_();
+  EXPECT_THAT([&] { GradScaler(at::kCPU).unscale_gradients({weight}); },
+              ThrowsMessage<c10::Error>(HasSubstr("pass its grad()")));
+  EXPECT_EQ(weight.item<double>(), 1);
+}
+
+TEST(GradScalerAlone, RefusesOptionsThatCannotWork) {
+  for (const GradScalerOptions& options : std::vector<GradScalerOptions>{
+           {.init_scale = -1}, {.backoff_factor = -2}, {.growth_interval = 0}}) {
+    EXPECT_THAT([&] { GradScaler(at::kCPU, options); },
+                ThrowsMessage<c10::Error>(HasSubstr("GradScaler needs")));
+  }
 }
 
 class LoopCheckpoint : public testing::Test {

@@ -135,10 +135,10 @@ TEST_F(Training, ACheckpointOfAnotherModelIsRefused) {
 
 TEST(GradScaler, RefusesWhatPyTorchRefuses) {
   GradScaler scaler(at::kCPU);
-  EXPECT_THAT([&] { scaler.unscale({at::ones({1}, at::kHalf)}); },
+  EXPECT_THAT([&] { scaler.unscale_gradients({at::ones({1}, at::kHalf)}); },
               ThrowsMessage<c10::Error>(HasSubstr("fp16 gradients")));
-  scaler.unscale({at::ones({1})});
-  EXPECT_THAT([&] { scaler.unscale({at::ones({1})}); },
+  scaler.unscale_gradients({at::ones({1})});
+  EXPECT_THAT([&] { scaler.unscale_gradients({at::ones({1})}); },
               ThrowsMessage<c10::Error>(HasSubstr("already unscaled")));
   EXPECT_THROW(GradScaler(at::kCPU, {.growth_factor = 1}), c10::Error);
 }

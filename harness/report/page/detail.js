@@ -73,10 +73,9 @@ function commandBox(label, command) {
 }
 
 function commandsOf(cell) {
-  const labelled = (line) => /^([^:]*): +(.*)$/s.exec(line)?.slice(1) ?? ["next", line];
   return [
     cell.command && commandBox("run again", cell.command),
-    cell.next?.map((line) => commandBox(...labelled(line))),
+    cell.next?.map(([purpose, command]) => commandBox(purpose, command)),
   ];
 }
 
