@@ -4,6 +4,8 @@ keeping those layers in fp32 cures it.
 The loop is ordinary code for a GPU. Needs `pip install transformers`, and downloads 300 MB.
 """
 
+import functools
+
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -16,9 +18,9 @@ PAIRS = {
 }
 
 
-def in_fp32(layer: torch.nn.Module) -> None:
-    forward = torch.autocast("cuda", enabled=False)(layer.forward)
-    layer.forward = lambda x: forward(x.float())
+def in_fp32(layer: torch.nn.Module, x: torch.Tensor) -> object:
+    with torch.autocast("cuda", enabled=False):
+        return type(layer).forward(layer, x.float())
 
 
 def fine_tune(dtype: torch.dtype, fixed: bool = False) -> None:
@@ -31,7 +33,7 @@ def fine_tune(dtype: torch.dtype, fixed: bool = False) -> None:
     model = AutoModelForSeq2SeqLM.from_pretrained(NAME).cuda().train()
     for name, module in model.named_modules():
         if fixed and name.endswith("DenseReluDense.wo"):
-            in_fp32(module)
+            module.forward = functools.partial(in_fp32, module)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     scaler = torch.GradScaler(init_scale=1024, enabled=dtype == torch.float16)
 

@@ -2,7 +2,9 @@
 
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
 
 #include <cmath>
 #include <limits>
@@ -21,7 +23,7 @@ using torch::autograd::variable_list;
 constexpr double masked_out = -std::numeric_limits<double>::infinity();
 
 // The fused kernels keep fp32 accuracy for fp32 inputs, whatever the TF32 switch says.
-at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
+at::Tensor product_kernel(const at::Tensor& a, const at::Tensor& b) {
   const Emulation* const emulation = Emulation::current();
   TORCH_CHECK(emulation != nullptr,
               "attention ran forward under emulation, so its backward pass must too");
@@ -29,6 +31,22 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
   return batched_product(
       arithmetic_for(emulation->profile(), Operation::matrix_product, storage_of(a.scalar_type())),
       a, b);
+}
+
+// An op of its own, so that an observer can follow a NaN through it.
+at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
+  static const torch::Library library = [] {
+    torch::Library own(torch::Library::DEF, "amp_regress", std::nullopt, __FILE__, __LINE__);
+    own.def("attention_product(Tensor self, Tensor other) -> Tensor");
+    own.impl("attention_product", c10::DispatchKey::CPU, product_kernel);
+    own.impl("attention_product", c10::DispatchKey::Autograd,
+             torch::CppFunction::makeFallthrough());
+    return own;
+  }();
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("amp_regress::attention_product", "")
+                             .typed<decltype(product_kernel)>();
+  return op.call(a, b);
 }
 
 // All tensors are [batch, rows, columns]. `mask` is added to the scores; `kept` is 0 for a dropped

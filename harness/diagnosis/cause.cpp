@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <ranges>
@@ -45,14 +46,25 @@ Finding nonfinite_beforehand(const Evidence& evidence, Trials& /*trials*/) {
 Finding misused_scaler(const Evidence& evidence, Trials& trials) {
   const auto& error = evidence.trace.error;
   if (!error || !is_dynamic(trials.subject().settings.scaler)) return std::nullopt;
-  if (error->find("unscale") == std::string::npos) return std::nullopt;
+  const auto says = [&](std::string_view words) { return error->find(words) != std::string::npos; };
+  if (says("step() has already been called") || says("is being called after step()")) {
+    return Diagnosis{Cause::scaler_misused,
+                     "The scaler is used again after scaler.step(optimizer), with no "
+                     "scaler.update() between. Call that at the end of every step."};
+  }
+  if (says("No inf checks were recorded prior to update")) {
+    return Diagnosis{Cause::scaler_misused,
+                     "scaler.update() is called, but the scaler has not stepped the optimiser. "
+                     "Call scaler.step(optimizer) in place of optimizer.step()."};
+  }
+  if (!says("unscale")) return std::nullopt;
   if (!evidence.fp16_parameter.empty()) {
     return Diagnosis{Cause::fp16_parameters,
                      fmt::format("Trainable parameters such as {} are in fp16, and the scaler "
                                  "refuses to unscale their gradients.",
                                  tensor_name(evidence.fp16_parameter))};
   }
-  if (error->find("already") == std::string::npos) return std::nullopt;
+  if (!says("already")) return std::nullopt;
   return Diagnosis{Cause::unscaled_twice,
                    "The gradients are unscaled a second time within one step. Unscale once, after "
                    "the last micro-batch."};
@@ -130,6 +142,26 @@ Finding overflowing_partial_sum(const Fault& fault, const Evidence& evidence, Tr
                                "gradients fit: in fp32 they reach {:.5g}.",
                                fault.result.dtype, largest),
                    fault};
+}
+
+// Skipped steps in which nothing overflowed can only have found an earlier step's infinities.
+Finding gradients_not_cleared(const Evidence& evidence, Trials& trials) {
+  const auto& overflow = evidence.skipped_overflow;
+  const auto& steps = evidence.trace.steps;
+  if (evidence.nonfinite || !overflow) return std::nullopt;
+  const auto later =
+      steps | std::views::drop(overflow->site.step - trials.subject().first_step + 1);
+  const auto is_stale = [](const StepRecord& step) {
+    return step.skipped && !std::isfinite(step.grad_norm);
+  };
+  if (later.size() < 2 || !std::ranges::all_of(later, is_stale)) return std::nullopt;
+  return Diagnosis{
+      Cause::gradients_not_cleared,
+      fmt::format(
+          "Nothing overflows after step {}, yet the gradients stay non-finite, and every step is "
+          "skipped. Call optimizer.zero_grad() in every step, also after a skipped one.",
+          overflow->site.step),
+      overflow};
 }
 
 Finding overflowing_gradients(const Evidence& evidence, Trials& trials) {
@@ -319,9 +351,9 @@ Diagnosis diagnose(const Evidence& evidence, Trials& trials) {
     return poisoned_buffers(evidence, trials).value_or(overflow_diagnosis(*fault));
   }
   // An earlier rule explains what a later one would mistake for its own symptom.
-  constexpr std::array first_rules{nonfinite_beforehand,  misused_scaler,  unfit_number,
-                                   scaled_twice,          fails_in_fp32,   poisoned_buffers,
-                                   overflowing_gradients, nonfinite_result};
+  constexpr std::array first_rules{nonfinite_beforehand,  misused_scaler,        unfit_number,
+                                   scaled_twice,          fails_in_fp32,         poisoned_buffers,
+                                   gradients_not_cleared, overflowing_gradients, nonfinite_result};
   constexpr std::array finite_rules{changed_while_scaled, scaler_state_lost, schedule_ahead,
                                     scale_too_low,        lost_updates,      lost_precision};
   for (const auto rule : first_rules) {

@@ -73,16 +73,19 @@ std::string_view name_of(Cause cause) {
                              "poisoned_buffers",
                              "scaler_state_lost",
                              "scaler_backing_off",
+                             "scaler_misused",
+                             "gradients_not_cleared",
                              "unknown"};
   static_assert(names.size() == static_cast<std::size_t>(Cause::unknown) + 1);
   return names.at(static_cast<std::size_t>(cause));
 }
 
 std::string describe(const Explanation& explanation) {
-  std::string text = fmt::format("{} ({}{})\n{} after {} step{}\n", explanation.id,
-                                 explanation.emulated ? "emulated " : "", explanation.gpu,
-                                 name_of(explanation.outcome), explanation.steps,
-                                 explanation.steps == 1 ? "" : "s");
+  const bool is_hidden = explanation.outcome == Outcome::healthy && explanation.first_fault;
+  std::string text = fmt::format(
+      "{} ({}{})\n{} after {} step{}{}\n", explanation.id, explanation.emulated ? "emulated " : "",
+      explanation.gpu, name_of(explanation.outcome), explanation.steps,
+      explanation.steps == 1 ? "" : "s", is_hidden ? ", but with a fault" : "");
   if (!explanation.unemulated_ops.empty()) {
     text += fmt::format("NOT EMULATED, so not computed as on the GPU: {}\n",
                         fmt::join(explanation.unemulated_ops, ", "));

@@ -35,6 +35,8 @@ enum class Cause : std::uint8_t {
   poisoned_buffers,
   scaler_state_lost,
   scaler_backing_off,
+  scaler_misused,
+  gradients_not_cleared,
   unknown,
 };
 
@@ -47,6 +49,7 @@ struct Fix {
   std::string kind;
   std::string change;   ///< In words.
   std::string pytorch;  ///< The lines that apply it.
+  std::string remedy;   ///< Its name, for that kind.
   int verified_steps = 0;
   std::vector<std::string> modules;          ///< To keep in fp32.
   std::optional<double> multiply_add_share;  ///< Theirs, of the model's.

@@ -45,6 +45,7 @@ Json json_of(const Fix& fix) {
   return {{"change", fix.change},
           {"outcome", name_of(Outcome::healthy)},
           {"kind", fix.kind},
+          {"remedy", fix.remedy.empty() ? Json() : Json(fix.remedy)},
           {"verified_steps", fix.verified_steps},
           {"pytorch", fix.pytorch},
           {"modules", fix.modules},

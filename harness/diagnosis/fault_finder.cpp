@@ -114,6 +114,10 @@ void FaultFinder::follow(const ObservedOp& op, const Operand& output, const Orig
   }
   carriers_.insert_or_assign(storage_key(output.tensor),
                              Carrier{output.tensor.storage().getWeakStorageImpl(), origin});
+  // One use may swallow an infinity while another turns it into NaN.
+  if (sites_.phase() == Phase::forward && is_overflow(origin->fault) && output.range().nans > 0) {
+    origin->fault.swallowed_by.reset();
+  }
   if (sites_.phase() == Phase::forward && reduces_to_loss(op, output)) {
     origin->reached_loss = true;
     origin->is_differentiable =

@@ -21,11 +21,15 @@ constexpr int highest_rung = 12;
 constexpr const char* scaler_lines = R"(scaler = torch.amp.GradScaler("cuda")
 scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update())";
 
-constexpr const char* fp32_lines = R"(from torch.utils._pytree import tree_map
-up = lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x
-for m in map(model.get_submodule, [{}]):
-    m.forward = torch.autocast("cuda", enabled=False)(m.forward)
-    m.register_forward_pre_hook(lambda _, *inputs: tree_map(up, inputs), with_kwargs=True))";
+// With partial, a deep copy of the model, such as an EMA, calls its own module.
+constexpr const char* fp32_lines = R"(from functools import partial
+from torch.utils._pytree import tree_map
+def in_fp32(module, *args, **kwargs):
+    to = lambda t: lambda x: x.to(t) if torch.is_tensor(x) and x.is_floating_point() else x
+    args, kwargs = tree_map(to(torch.float32), (args, kwargs))
+    {call}
+for m in map(model.get_submodule, [{names}]):
+    m.forward = partial(in_fp32, {module}))";
 
 constexpr const char* no_tf32_lines = R"(def allow_tf32(allowed):
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
@@ -49,6 +53,31 @@ std::string python_items(const std::vector<std::string>& texts) {
     items += literal;
   }
   return items;
+}
+
+std::string lines_for_fp32(const std::vector<std::string>& modules, const Subject& subject) {
+  const Precision precision = subject.settings.precision;
+  if (precision == Precision::tf32) return fmt::format(no_tf32_lines, python_items(modules));
+  const std::string forward = "type(module).forward(module, *args, **kwargs)";
+  const std::string call =
+      subject.casts_by_hand
+          ? fmt::format("return tree_map(to(torch.{}float16), {})",
+                        precision == Precision::bf16 ? "b" : "", forward)
+          : "with torch.autocast(\"cuda\", enabled=False):\n        return " + forward;
+  return fmt::format(fp32_lines, fmt::arg("call", call), fmt::arg("names", python_items(modules)),
+                     fmt::arg("module", subject.has_16_bit_weights ? "m.float()" : "m"));
+}
+
+// `dtype` as torch names it.
+std::string lines_for_format(std::string_view dtype, const Subject& subject,
+                             bool converts_weights) {
+  const std::string weights = converts_weights ? fmt::format("model.to(torch.{})\n", dtype) : "";
+  return weights +
+         fmt::format(
+             fmt::runtime(subject.casts_by_hand
+                              ? "x = x.to(torch.{})  # for each of the step's own 16-bit casts"
+                              : R"(with torch.autocast("cuda", dtype=torch.{}): ...)"),
+             dtype);
 }
 
 bool is_among(Cause cause, std::initializer_list<Cause> causes) {
@@ -110,7 +139,10 @@ class FixSearch {
     for (const Remedy& remedy : trials_.subject().remedies) {
       Settings settings = own_;
       settings.remedy = remedy.name;
-      attempt(settings, {.kind = "remedy", .change = remedy.change, .pytorch = remedy.pytorch});
+      attempt(settings, {.kind = "remedy",
+                         .change = remedy.change,
+                         .pytorch = remedy.pytorch,
+                         .remedy = remedy.name});
     }
   }
 
@@ -130,27 +162,25 @@ class FixSearch {
              share
                  ? fmt::format(" (which moves {:.3g}% of the multiply-adds to fp32)", 100 * *share)
                  : ""),
-         .pytorch = fmt::format(
-             fmt::runtime(own_.precision == Precision::tf32 ? no_tf32_lines : fp32_lines),
-             python_items(modules)),
+         .pytorch = lines_for_fp32(modules, trials_.subject()),
          .modules = modules,
          .multiply_add_share = share});
   }
 
   void try_other_format(const Evidence& evidence) {
+    const Subject& subject = trials_.subject();
+    const bool converts = subject.casts_by_hand && subject.has_16_bit_weights;
     if (own_.precision == Precision::fp16) {
-      attempt(
-          with(Precision::bf16, Scaler::off),
-          {.kind = "bf16",
-           .change = "Use bf16, without a loss scaler, wherever fp16 is used now",
-           .pytorch = (evidence.fp16_parameter.empty() ? "" : "model.to(torch.bfloat16)\n") +
-                      std::string(R"(with torch.autocast("cuda", dtype=torch.bfloat16): ...)")});
+      attempt(with(Precision::bf16, Scaler::off),
+              {.kind = "bf16",
+               .change = "Use bf16, without a loss scaler, wherever fp16 is used now",
+               .pytorch = lines_for_format("bfloat16", subject,
+                                           converts || !evidence.fp16_parameter.empty())});
     } else if (own_.precision == Precision::bf16) {
       attempt(with(Precision::fp16, Scaler::dynamic),
               {.kind = "fp16",
                .change = "Use fp16, which keeps three more bits, with a dynamic loss scaler",
-               .pytorch = std::string(R"(with torch.autocast("cuda", dtype=torch.float16): ...)") +
-                          '\n' + scaler_lines});
+               .pytorch = lines_for_format("float16", subject, converts) + '\n' + scaler_lines});
     }
   }
 
@@ -215,9 +245,9 @@ void search_for_fixes(const Evidence& evidence, const Diagnosis& diagnosis, Tria
   }
 
   // Mending a mistake in the loop costs nothing, and precision has no part in it.
-  const bool is_loop_mistake =
-      is_among(cause, {scaled_twice, changed_while_scaled, unscaled_twice, fp16_parameters,
-                       advanced_on_skipped_step, scaler_state_lost});
+  const bool is_loop_mistake = is_among(
+      cause, {scaled_twice, changed_while_scaled, unscaled_twice, fp16_parameters,
+              advanced_on_skipped_step, scaler_state_lost, scaler_misused, gradients_not_cleared});
   const bool remedies_come_first =
       is_loop_mistake || is_among(cause, {overflow_hidden, poisoned_buffers});
   if (remedies_come_first) search.try_remedies();

@@ -66,6 +66,9 @@ struct Subject {
   /// The number of the first step, where a run starts from a checkpoint or a recording.
   int first_step = 0;
   std::vector<Remedy> remedies;
+  /// These two shape the lines of a fix.
+  bool has_16_bit_weights = false;
+  bool casts_by_hand = false;  ///< It computes in 16 bits without autocast.
   /// A whole run's outcome. The control is null if it is not healthy itself.
   std::function<Outcome(const Trace&, const Trace* control)> judge =
       [](const Trace& trace, const Trace* control) { return outcome_of(trace, control); };

@@ -10,7 +10,13 @@ from amp_regress import _installation
 
 if TYPE_CHECKING:
     from amp_regress._core import Gpu as Gpu
+    from amp_regress._core import __version__ as __version__
     from amp_regress._core import emulated_gpus as emulated_gpus
+    from amp_regress._core.diagnosis import Fault as Fault
+    from amp_regress._core.diagnosis import Fix as Fix
+    from amp_regress._core.diagnosis import Headroom as Headroom
+    from amp_regress._core.diagnosis import Margin as Margin
+    from amp_regress._core.diagnosis import Period as Period
     from amp_regress._emulate import Emulation as Emulation
     from amp_regress._emulate import current_emulation as current_emulation
     from amp_regress._emulate import emulate as emulate
@@ -18,7 +24,10 @@ if TYPE_CHECKING:
     from amp_regress._errors import UnsupportedError as UnsupportedError
     from amp_regress._explain import Explanation as Explanation
     from amp_regress._explain import explain as explain
+    from amp_regress._gate import CheckFailed as CheckFailed
     from amp_regress._gate import Gate as Gate
+    from amp_regress._gate import Measured as Measured
+    from amp_regress._gradient_check import GradientDistance as GradientDistance
     from amp_regress._recorder import Recorder as Recorder
     from amp_regress._recorder import TrainingStopped as TrainingStopped
     from amp_regress._recording import Recording as Recording
@@ -29,10 +38,18 @@ if TYPE_CHECKING:
 # Each name is loaded on first use. pytest imports this package in every project of an environment,
 # and those that do not use it must not wait for PyTorch, or fail over it.
 _MODULES = {
+    "CheckFailed": "_gate",
     "Emulation": "_emulate",
     "Explanation": "_explain",
+    "Fault": "_core.diagnosis",
+    "Fix": "_core.diagnosis",
     "Gate": "_gate",
     "Gpu": "_core",
+    "GradientDistance": "_gradient_check",
+    "Headroom": "_core.diagnosis",
+    "Margin": "_core.diagnosis",
+    "Measured": "_gate",
+    "Period": "_core.diagnosis",
     "Recorder": "_recorder",
     "Recording": "_recording",
     "RecordingError": "_recording",
@@ -40,13 +57,14 @@ _MODULES = {
     "UnemulatedOpWarning": "_errors",
     "UnsupportedError": "_errors",
     "Watch": "_watch",
+    "__version__": "_core",
     "current_emulation": "_emulate",
     "emulate": "_emulate",
     "emulated_gpus": "_core",
     "explain": "_explain",
     "watch": "_watch",
 }
-__all__ = sorted(_MODULES)
+__all__ = sorted(name for name in _MODULES if name != "__version__")
 
 # In a checkout, the compiled parts lie in the build folder.
 if _build := os.environ.get("AMP_REGRESS_BUILD"):
@@ -76,6 +94,7 @@ if not TYPE_CHECKING:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _load()
+        importlib.import_module(f"{__name__}._core")  # It makes its own submodules.
         value = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
         globals()[name] = value
         return value

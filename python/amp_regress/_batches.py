@@ -83,7 +83,10 @@ class Batches:
                 return tuple(batch[name] for name in names)
             found = f"has the keys {', '.join(map(str, batch))}"
         elif isinstance(batch, Iterable) and not isinstance(batch, (torch.Tensor, str)):
-            return tuple(batch)
+            parts = tuple(batch)
+            if not any(name.endswith(("_idx", "_index")) for name in names if "batch" in name):
+                return parts
+            found = "is spread over those, and has no index: wrap step in `lambda batch: ...`"
         else:
             found = f"is one {type(batch).__name__}"
         raise TypeError(f"step takes ({', '.join(names)}), but a batch {found}")

@@ -1,6 +1,7 @@
 """Where a user's loop goes wrong, why, and which changes cure it."""
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from amp_regress._core.diagnosis import Fault, Fix, Headroom
 from amp_regress._loop import DEFAULT_STEPS, FilePath, Loop, Step
 from amp_regress._names import plain_name
 from amp_regress._run import Run
-from amp_regress._settings import REMEDIES, Settings
+from amp_regress._settings import REMEDIES, UNSCALE_FIRST, Settings
 
 DEFAULT_DIVERGENCE = 0.2
 
@@ -39,6 +40,11 @@ class Explanation:
     notes: list[str]
     _core: diagnosis.Explanation = field(compare=False)
 
+    @property
+    def ok(self) -> bool:
+        """Healthy, and with no fault that a later op hid."""
+        return self.outcome == "healthy" and self.first_fault is None
+
     def __repr__(self) -> str:
         return "\n".join([str(self._core).rstrip("\n"), *(f"Note: {each}" for each in self.notes)])
 
@@ -57,7 +63,7 @@ def explain(
     steps: int | None = None,
     gpu: str | Gpu | None = None,
     loss_scale: float = 1.0,
-    divergence: float = DEFAULT_DIVERGENCE,
+    max_divergence: float | None = DEFAULT_DIVERGENCE,
     search: bool = True,
     progress: bool | Callable[[str], object] | None = None,
     out: FilePath | None = None,
@@ -72,13 +78,13 @@ def explain(
         steps: Optimiser steps in each run: 20, or as many as a longer list of batches holds.
         gpu: The GPU to emulate. By default, the model's own or the one being emulated, else "a100".
         loss_scale: A fixed factor by which `step` multiplies its loss without a GradScaler.
-        divergence: How far the final loss may lie from that of fp32, as a share of it.
+        max_divergence: How far the final loss may lie from fp32's, as a share of it; or None.
         search: Whether to look for fixes.
         progress: Whether to name each trial on standard error, or a function to call with its name.
             By default, on a terminal.
         out: A folder for explain.json.
     """
-    require_bound("divergence", divergence)
+    divergence = divergence_bound(max_divergence)
     if progress is None:
         progress = sys.stderr is not None and sys.stderr.isatty()
     if not callable(progress):
@@ -119,6 +125,8 @@ def explain_loop(
         first_step,
         divergence,
         [(remedy, *REMEDIES[remedy]) for remedy in loop.remedies],
+        loop.has_narrow_weights,
+        loop.habits.cast_dtype is not None,
         start,
         search,
         progress,
@@ -129,12 +137,9 @@ def explain_loop(
             "a dynamic scaler skips steps until it has found its scale, which may take more than "
             f"these {loop.steps}. Try steps={DEFAULT_STEPS} before any fix."
         )
-    if core.fixes and loop.habits.cast_dtype:
-        notes.append(
-            "step computes in 16 bits without autocast, which the lines above do not undo. For "
-            "another precision, change its casts and the weights' dtype. For a module in fp32, "
-            "also call its .float(), and cast its output back."
-        )
+    if core.cause == "none" and loop.habits.changes_scaled_gradients:
+        advice, line = REMEDIES[UNSCALE_FIRST]
+        notes.append(f"step changes gradients that are still scaled. {advice}: {line}")
     if loop.start:
         reproduced = core.outcome != "healthy" and _fails_while_recorded(loop, settings)
         if not reproduced:
@@ -170,3 +175,9 @@ def _fails_while_recorded(loop: Loop, settings: Settings) -> bool:
 def require_bound(name: str, value: float | None) -> None:
     if value is not None and not value >= 0:
         raise ValueError(f"{name} must be at least 0, not {value}")
+
+
+def divergence_bound(max_divergence: float | None) -> float:
+    require_bound("max_divergence", max_divergence)
+    # Not infinity, which times a control's loss of 0 would be NaN.
+    return min(math.inf if max_divergence is None else max_divergence, sys.float_info.max)

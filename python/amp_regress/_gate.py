@@ -1,20 +1,19 @@
 """The checks behind pytest's `amp` fixture."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn import Module
 
 from amp_regress._core import Gpu, checks, diagnosis
 from amp_regress._core.diagnosis import Headroom
-from amp_regress._explain import DEFAULT_DIVERGENCE, explain_loop, require_bound
-from amp_regress._gradient_check import GradientError, gradient_errors
+from amp_regress._explain import DEFAULT_DIVERGENCE, divergence_bound, explain_loop, require_bound
+from amp_regress._gradient_check import GradientDistance, gradient_errors
 from amp_regress._loop import FilePath, Loop, Step
 from amp_regress._resume_check import SCALER, Checkpointer, go_through_checkpoint, state_digest
 from amp_regress._run import Run
@@ -45,7 +44,7 @@ class Measured:
     """The figures of a check that passed."""
 
     headroom: Headroom
-    gradient_errors: list[GradientError]
+    gradient_errors: list[GradientDistance]
     """Largest first; empty where they were not compared."""
 
 
@@ -80,8 +79,8 @@ class Gate:
         save: Checkpointer | None = None,
         load: Checkpointer | None = None,
         min_headroom: float | None = DEFAULT_HEADROOM,
-        max_gradient_error: float | None = None,
-        divergence: float = DEFAULT_DIVERGENCE,
+        max_gradient_error: float | Literal["auto"] | None = "auto",
+        max_divergence: float | None = DEFAULT_DIVERGENCE,
         loss_scale: float = 1.0,
         golden: bool = False,
     ) -> Measured:
@@ -93,13 +92,14 @@ class Gate:
             save: With `load`, the user's own checkpoint code. Each is called with a path.
             min_headroom: The least distance from overflow, in bits; None for no floor.
             max_gradient_error: How far a module's gradient may lie from fp32's, as a share of its
-                norm. By default it is measured, and `math.inf` compares nothing.
+                norm. "auto" measures the bound, and None compares nothing.
             golden: Whether to hold the run to a trace that `--amp-accept` recorded.
         """
         __tracebackhide__ = True
-        require_bound("divergence", divergence)
+        divergence = divergence_bound(max_divergence)
         require_bound("min_headroom", min_headroom)
-        require_bound("max_gradient_error", max_gradient_error)
+        gradient_bound = None if max_gradient_error == "auto" else max_gradient_error
+        require_bound("max_gradient_error", gradient_bound)
         if (save is None) != (load is None):
             raise TypeError("pass both `save` and `load`, or neither")
         is_fixed = self.gpu.emulated and (self._options.gpu_was_named or recording is None)
@@ -119,7 +119,8 @@ class Gate:
             went_wrong = bool(cell.verdict.reasons)
             if not went_wrong:
                 cell.check_headroom(min_headroom)
-                cell.check_gradients(max_gradient_error)
+                if max_gradient_error is not None:
+                    cell.check_gradients(gradient_bound)
                 if save is not None and load is not None:
                     cell.check_resume(save, load)
             if golden:
@@ -148,24 +149,24 @@ class _Cell:
 
     def __init__(self, loop: Loop, precision: str | None, name: str) -> None:
         self._loop = loop
-        self.settings = loop.in_precision(precision)
-        self.id = self.settings.cell(name)
-        self._name = name
-        self.verdict = checks.Verdict(self.id, not is_real(loop.gpu))
-        self.gradient_errors: list[GradientError] = []
         habits = loop.habits
+        self.settings, note = loop.in_precision(precision), None
         if habits.switches_autocast_off and self.settings.precision in ("fp16", "bf16"):
             if habits.narrow_dtype is None:
                 self.settings = loop.as_written
-                self.verdict.note(
-                    f"step switches autocast off, and ran in {self.settings.precision}"
+                note = (
+                    f"step switches autocast off, so {precision} ran as {self.settings.precision}"
                 )
         elif self.settings.scaler != loop.as_written.scaler:
-            self.verdict.note("step has no GradScaler, so one was added")
+            note = "step has no GradScaler, so one was added"
         elif precision is None and habits.narrow_dtype is None:
-            self.verdict.note(
-                "step uses neither fp16 nor bf16; the marker's `precisions` adds them"
-            )
+            note = "step uses neither fp16 nor bf16; the marker's `precisions` adds them"
+        self.id = self.settings.cell(name)
+        self._name = name
+        self.verdict = checks.Verdict(self.id, not is_real(loop.gpu))
+        self.gradient_errors: list[GradientDistance] = []
+        if note:
+            self.verdict.note(note)
         self._train_watched()
 
     def pack(self, with_traces: bool) -> dict[str, Any]:
@@ -203,13 +204,11 @@ class _Cell:
             )
 
     def check_gradients(self, bound: float | None) -> None:
-        if bound == math.inf:
-            return
         steps = (self._trace[i] for i in range(len(self._trace)))
         scale = next(step.loss_scale for step in steps if not step.skipped)
         errors = self.gradient_errors = gradient_errors(self._loop, self.settings, scale, bound)
         if errors:
-            self.verdict.note(f"gradients within {errors[0].error:.1%} of fp32")
+            self.verdict.note(f"gradients up to {errors[0].error:.1%} from fp32's")
         if far := [each for each in errors if each.error > each.bound]:
             lines = [
                 f"the gradients of {len(far)} of {len(errors)} modules are too far from fp32's "

@@ -34,7 +34,7 @@ Gradients = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class GradientError:
+class GradientDistance:
     module: str
     error: float
     """The norm of the difference, over the norm of the fp32 gradient."""
@@ -43,7 +43,7 @@ class GradientError:
 
 def gradient_errors(
     loop: Loop, settings: Settings, scale: float, bound: float | None
-) -> list[GradientError]:
+) -> list[GradientDistance]:
     """For each module that has parameters of its own, largest first.
 
     A dynamic scaler starts at `scale`. Without a `bound`, each module gets its own.
@@ -64,7 +64,7 @@ def gradient_errors(
         for name, length in _norms(reference).items():
             if lengths[name] >= _LOST_BELOW * length:
                 bounds[name] = max(least, _SENSITIVITY_MARGIN * max(moves.get(name, 0), typical))
-    found = [GradientError(name, error, bounds[name]) for name, error in errors.items()]
+    found = [GradientDistance(name, error, bounds[name]) for name, error in errors.items()]
     return sorted(found, key=lambda each: -each.error)
 
 

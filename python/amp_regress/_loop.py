@@ -135,11 +135,14 @@ class Loop:
         return list({id(each): each for each in (*self.model.parameters(), *trained)}.values())
 
     @property
+    def has_narrow_weights(self) -> bool:
+        return any(each.dtype in NARROW_NAMES for each in self.model.parameters())
+
+    @property
     def remedies(self) -> list[str]:
-        has_narrow_weights = any(each.dtype in NARROW_NAMES for each in self.model.parameters())
         applies = {
             UNSCALE_FIRST: self.habits.changes_scaled_gradients,
-            FP32_WEIGHTS: has_narrow_weights and self.habits.autocast_dtype is not None,
+            FP32_WEIGHTS: self.has_narrow_weights and self.habits.autocast_dtype is not None,
         }
         return [name for name in applies if applies[name]]
 

@@ -37,6 +37,9 @@ class Precision:
 
     def convert(self, model: Module, tensors: Collection[torch.Tensor]) -> None:
         _convert(tensors, self._casts, self._dtype)
+        trained = {each.dtype for each in model.parameters() if each.requires_grad}
+        if torch.float16 in trained & self._regions:
+            _convert(tensors, {torch.float16}, self._dtype)
         if self._settings.remedy == FP32_WEIGHTS:
             _convert(tensors, NARROW_NAMES, torch.float32)
         for path in self._settings.fp32_modules:

@@ -225,7 +225,10 @@ class Recorder:
     def _check_calls(self) -> None:
         """Either mistake would show only as a failure that went unrecorded."""
         if self._open is not None and not self._open.losses:
-            _warn("recorder.loss() was not called, so a non-finite loss will not be noticed")
+            _warn(
+                "recorder.loss() was not called ahead of the optimiser's step, "
+                "so a non-finite loss will not be noticed"
+            )
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         steps = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "step")
         is_scaled = any(isinstance(each, GradScaler) and each.is_enabled() for each in steps)

@@ -69,6 +69,13 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     # Not "amp" itself, which is also a common name for a test's own parameter.
     if "_amp_choice" not in metafunc.fixturenames:
+        if any(
+            marker.name == "amp" and marker.kwargs for marker in metafunc.definition.own_markers
+        ):
+            pytest.fail(
+                f"{metafunc.definition.name} has the amp marker, and needs the amp fixture",
+                pytrace=False,
+            )
         return
     asked: dict[str, Any] = {}
     for marker in metafunc.definition.iter_markers("amp"):
@@ -94,6 +101,7 @@ def _names(kind: str, option: str | None, asked: dict[str, Any]) -> Sequence[str
     known = list(PRECISIONS)
     if kind == "gpus":
         profiles = [str(gpu.profile) for gpu in amp_regress.emulated_gpus()]
+        names = [name.removeprefix("emu_") for name in names]
         names = [each for name in names for each in (profiles if name == "all" else [name])]
         known = [*profiles, "all", "cuda"]
     if not names or not set(names) <= set(known):

@@ -240,6 +240,8 @@ void define_verdicts(py::module_& module) {
       .def("judge_golden",
            [](Verdict& verdict, const std::string& folder) {
              judge_golden(verdict, verdict.trace.value(), folder / verdict.name.file(), false);
+             if (verdict.golden == Match::missing && !verdict.emulated)
+               verdict.notes.emplace_back("no golden for this GPU yet");
            })
       .def("accept_golden", &accept_golden)
       .def("pack", &pack_verdict);

@@ -1,4 +1,5 @@
 // Watch and explain, for training loops that are written in Python.
+#include <fmt/format.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
@@ -54,12 +55,18 @@ void define_findings(py::module_& module) {
       .def_readonly("dtype", &Margin::dtype)
       .def_readonly("largest", &Margin::largest)
       .def_readonly("bits", &Margin::bits)
-      .def_property_readonly("place", [](const Margin& margin) { return describe(margin.site); });
+      .def("__repr__", [](const Margin& margin) {
+        return fmt::format("<Margin: {:.1f} bits at {}>", margin.bits, describe(margin.site));
+      });
   py::class_<Period>(module, "Period")
       .def_readonly("first_step", &Period::first_step)
       .def_readonly("steps", &Period::steps)
       .def_readonly("forward_bits", &Period::forward_bits)
-      .def_readonly("backward_bits", &Period::backward_bits);
+      .def_readonly("backward_bits", &Period::backward_bits)
+      .def("__repr__", [](const Period& period) {
+        return fmt::format("<Period from step {}: {:.1f} bits forward, {:.1f} backward>",
+                           period.first_step, period.forward_bits, period.backward_bits);
+      });
   described<Headroom>(module, "Headroom")
       .def_property_readonly("bits",
                              [](const Headroom& headroom) {
@@ -73,6 +80,7 @@ void define_findings(py::module_& module) {
       .def_readonly("kind", &Fix::kind)
       .def_readonly("change", &Fix::change)
       .def_readonly("pytorch", &Fix::pytorch)
+      .def_readonly("remedy", &Fix::remedy)
       .def_readonly("verified_steps", &Fix::verified_steps)
       .def_readonly("modules", &Fix::modules)
       .def_readonly("multiply_add_share", &Fix::multiply_add_share)
@@ -123,7 +131,8 @@ class PythonRun final : public Run {
 Explanation explain_loop(const std::string& cell, const Gpu& gpu, std::optional<double> loss_scale,
                          int steps, int first_step, double divergence_bound,
                          const std::vector<std::array<std::string, 3>>& remedies,
-                         const py::function& start, bool search, const py::function& progress) {
+                         bool has_16_bit_weights, bool casts_by_hand, const py::function& start,
+                         bool search, const py::function& progress) {
   const CellName name = parse_cell_name(cell).value();
   Subject subject{.id = cell,
                   .settings = {.gpu = gpu,
@@ -132,6 +141,8 @@ Explanation explain_loop(const std::string& cell, const Gpu& gpu, std::optional<
                                .loss_scale = loss_scale},
                   .steps = steps,
                   .first_step = first_step,
+                  .has_16_bit_weights = has_16_bit_weights,
+                  .casts_by_hand = casts_by_hand,
                   .judge =
                       [=](const Trace& trace, const Trace* control) {
                         if (control == nullptr) return outcome_of(trace, nullptr);

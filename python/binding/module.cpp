@@ -51,6 +51,10 @@ void define_gpus(py::module_& module) {
                                if (!gpu.emulated()) return py::none();
                                return py::cast(gpu.profile->name);
                              })
+      .def("__hash__", [](const Gpu& gpu) { return py::hash(py::make_tuple(gpu.id, gpu.index)); })
+      .def(
+          "__eq__", [](const Gpu& a, const Gpu& b) { return a.id == b.id && a.index == b.index; },
+          py::is_operator())
       .def("__repr__", [](const Gpu& gpu) { return "<Gpu " + gpu.id + ": " + gpu.name + ">"; });
 
   module.def("emulated_gpus", [] {
@@ -73,6 +77,7 @@ Submodule::Submodule(const char* name, void (*define)(py::module_&)) {
 
 PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(amp_regress::translate_error);
+  module.attr("__version__") = AMP_REGRESS_VERSION;
   amp_regress::define_gpus(module);
   for (const auto& [name, define] : amp_regress::submodules()) {
     py::module_ submodule = module.def_submodule(name.c_str());

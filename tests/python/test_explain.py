@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 
@@ -342,3 +343,88 @@ def test_bad_calls_name_the_cause(change, error, message):
         amp_regress.explain(
             **{"model": loop.model, "step": loop.step, "batches": labelled()} | change
         )
+
+
+def test_the_lines_that_keep_a_module_in_fp32_survive_a_deep_copy():
+    loop, batches = training(Squaring()), labelled()
+    answer = amp_regress.explain(loop.model, loop.step, batches)
+    assert not answer.ok
+    exec(
+        answer.fixes[0].pytorch.replace('"square"', '"square", "head"'),
+        {"torch": torch, "model": loop.model},
+    )
+    assert amp_regress.explain(loop.model, loop.step, batches).ok
+
+    average = copy.deepcopy(loop.model)
+    nn.init.zeros_(average.head.weight), nn.init.zeros_(average.head.bias)
+    assert not average(batches[0][0]).any()
+
+
+def half_loop(model):
+    optimizer = torch.optim.SGD(model.cuda().half().parameters(), 1e-3)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(x.half()), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def test_the_lines_for_a_half_model_work_as_they_are_pasted():
+    model = nn.Sequential(Squaring(), nn.Linear(4, 4))
+    step, batches = half_loop(model), labelled()
+    fixes = {fix.kind: fix for fix in amp_regress.explain(model, step, batches).fixes}
+    assert "autocast" not in fixes["bf16"].pytorch
+    exec(fixes["fp32_modules"].pytorch, {"torch": torch, "model": model})
+    assert amp_regress.explain(model, step, batches).ok
+
+
+def test_bf16_takes_fp16_weights_along_under_autocast():
+    loop = training(mlp().half())
+    answer = amp_regress.explain(loop.model, loop.step, labelled())
+    assert answer.cause == "fp16_parameters"
+    assert [(fix.kind, fix.remedy) for fix in answer.fixes] == [
+        ("remedy", "fp32_weights"),
+        ("bf16", ""),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause", "advice"),
+    [
+        ("no update", "scaler_misused", "scaler.update()"),
+        ("plain step", "scaler_misused", "in place of optimizer.step()"),
+        ("no zero_grad", "gradients_not_cleared", "zero_grad()"),
+        ("early clip", "none", "scaler.unscale_(optimizer)"),
+    ],
+)
+def test_a_line_that_the_loop_lacks_is_named(mistake, cause, advice):
+    model = mlp().cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scaler = torch.amp.GradScaler(init_scale=2.0 ** (21 if mistake == "no zero_grad" else 10))
+
+    def step(x, y):
+        if mistake != "no zero_grad":
+            optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = functional.cross_entropy(model(x), y)
+        scaler.scale(loss).backward()
+        if mistake == "early clip":
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step() if mistake == "plain step" else scaler.step(optimizer)
+        if mistake != "no update":
+            scaler.update()
+        return loss
+
+    answer = amp_regress.explain(model, step, labelled(), max_divergence=None)
+    assert answer.cause == cause
+    assert advice in " ".join([answer.reason, *answer.notes])
+
+
+def test_a_step_that_wants_a_batch_index_is_refused():
+    loop = training(mlp())
+    with pytest.raises(TypeError, match="has no index"):
+        amp_regress.explain(loop.model, lambda batch, batch_idx: loop.step(batch), labelled())

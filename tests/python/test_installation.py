@@ -57,3 +57,12 @@ def test_an_installed_program_finds_its_goldens_from_any_folder(build, tmp_path)
     assert python(COMMAND, *selection, **variables).returncode == 1
     shutil.copytree(ROOT / "golden/double_loss_scaling", goldens / "double_loss_scaling")
     assert python(COMMAND, *selection, **variables).returncode == 0
+
+
+def test_every_public_name_loads_by_itself():
+    import amp_regress
+
+    assert python("from amp_regress import Fault").returncode == 0
+    assert all(getattr(amp_regress, name) for name in amp_regress.__all__)
+    assert f"VERSION {amp_regress.__version__} " in (ROOT / "CMakeLists.txt").read_text()
+    assert amp_regress.emulate("t4").gpu in set(amp_regress.emulated_gpus())

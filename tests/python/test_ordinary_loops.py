@@ -225,8 +225,7 @@ def test_fixes_for_a_half_model_say_what_else_to_change(gate):
         optimizer.step()
 
     answer = amp_regress.explain(model, step, labelled(), steps=3)
-    assert answer.fixes
-    assert ".float()" in answer.notes[0]
+    assert answer.fixes[-1].pytorch.startswith("model.to(torch.bfloat16)\nx = x.to(torch.bfloat16)")
 
 
 def recording_of(folder, loop, step, batches):

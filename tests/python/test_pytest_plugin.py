@@ -141,7 +141,7 @@ def test_each_check_fails_alone(run):
 def test_a_model_that_magnifies_rounding_gets_a_wider_bound(run):
     _, cells = run("""
         @pytest.mark.amp(precisions=["bf16"])
-        @pytest.mark.parametrize("bound", [None, 0.4], ids=["measured", "fixed"])
+        @pytest.mark.parametrize("bound", ["auto", 0.4], ids=["measured", "fixed"])
         def test_deep(amp, bound):
             block = lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU())
             loop = training(nn.Sequential(*[block() for _ in range(24)]))
@@ -233,12 +233,12 @@ def test_precisions_reach_loops_that_were_not_written_for_them(run):
     assert statuses(cells) == {
         "plain/emu_a100/fp16/none/dynamic": "fail",
         "plain/emu_a100/bf16/none/off": "pass",
-        "off/emu_a100/fp16/none/dynamic": "pass",
-        "off/emu_a100/bf16/none/off": "pass",
+        "off/emu_a100/fp32/none/off": "pass",
+        "off_2/emu_a100/fp32/none/off": "pass",
         "setting/emu_a100/fp16/none/dynamic": "pass",
         "setting/emu_a100/bf16/none/off": "pass",
     }
-    result.stdout.fnmatch_lines(["*step switches autocast off, and ran in fp32*"])
+    result.stdout.fnmatch_lines(["*step switches autocast off, so fp16 ran as fp32*"])
 
 
 def test_gpus_by_name(run):
@@ -247,7 +247,8 @@ def test_gpus_by_name(run):
         def test_name(amp):
             assert "T4" in torch.cuda.get_device_name()
     """
-    run(source, "--amp-gpus=T4")[0].assert_outcomes(passed=1)
+    run(source, "--amp-gpus=T4,emu_t4")[0].assert_outcomes(passed=1)
+    run(source.replace("(amp)", "()"))[0].stdout.fnmatch_lines(["*needs the amp fixture"])
     run(source, "--amp-gpus=t5")[0].stdout.fnmatch_lines(["*gpus must be some of *t4*, not 't5'"])
     if not torch.cuda.is_available():
         run(source)[0].assert_outcomes(skipped=1)

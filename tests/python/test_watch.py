@@ -71,6 +71,17 @@ def test_the_padding_of_fused_attention_is_no_fault():
     assert watch.first_fault is None
 
 
+@pytest.mark.parametrize("ending", ["logits", "loss", "clamped"])
+def test_an_overflow_is_swallowed_only_if_its_nans_are(ending):
+    with amp_regress.emulate("a100"), amp_regress.watch(nn.Identity()) as watch:
+        x = torch.full((1, 1, 4, 8), 300.0).half() * 300
+        x = x * x.float().square().mean(-1, keepdim=True).rsqrt()
+        x = nn.functional.scaled_dot_product_attention(x, x, x)
+        x = {"logits": x.clone, "loss": x.mean, "clamped": x.nan_to_num}[ending]()
+    assert watch.first_fault.op == "aten::mul"
+    assert watch.first_fault.swallowed == (ending == "clamped")
+
+
 def test_headroom_is_the_distance_from_the_limit():
     model = nn.Sequential(nn.Identity(), nn.Linear(1, 1, bias=False))
     nn.init.constant_(model[1].weight, 64)

@@ -1,3 +1,5 @@
+__version__: str
+
 class Gpu:
     @property
     def id(self) -> str:

@@ -27,7 +27,6 @@ class Margin:
     phase: _Phase
     module: str
     op: str
-    place: str
     dtype: str
     largest: float
     bits: float
@@ -50,6 +49,7 @@ class Fix:
     kind: str
     change: str
     pytorch: str
+    remedy: str
     verified_steps: int
     modules: list[str]
     multiply_add_share: float | None
@@ -84,6 +84,8 @@ def explain(
     first_step: int,
     divergence_bound: float,
     remedies: list[tuple[str, str, str]],
+    has_16_bit_weights: bool,
+    casts_by_hand: bool,
     start: Callable[[Gpu, str, str, float | None, list[str], str], object],
     search: bool,
     progress: Callable[[str], object],
