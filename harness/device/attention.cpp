@@ -37,14 +37,14 @@ at::Tensor product_kernel(const at::Tensor& a, const at::Tensor& b) {
 at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
   static const torch::Library library = [] {
     torch::Library own(torch::Library::DEF, "amp_regress", std::nullopt, __FILE__, __LINE__);
-    own.def("attention_product(Tensor self, Tensor other) -> Tensor");
-    own.impl("attention_product", c10::DispatchKey::CPU, product_kernel);
-    own.impl("attention_product", c10::DispatchKey::Autograd,
+    own.def("emulated_product(Tensor self, Tensor other) -> Tensor");
+    own.impl("emulated_product", c10::DispatchKey::CPU, product_kernel);
+    own.impl("emulated_product", c10::DispatchKey::Autograd,
              torch::CppFunction::makeFallthrough());
     return own;
   }();
   static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("amp_regress::attention_product", "")
+                             .findSchemaOrThrow("amp_regress::emulated_product", "")
                              .typed<decltype(product_kernel)>();
   return op.call(a, b);
 }
