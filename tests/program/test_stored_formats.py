@@ -24,6 +24,9 @@ def test_each_kind_of_file_opens(suite, samples):
 @pytest.mark.parametrize("samples", VERSIONS, ids=lambda folder: folder.name)
 def test_output_folders_can_be_reported(suite, samples):
     suite(f"report '{samples}/out'")
+    suite(f"report '{samples}/measured' --out measured")
+    (trace,) = suite.folder.glob("measured/traces/*/*.json")
+    assert '"measure":"nan"' in trace.read_text()
     suite(f"report '{samples}/merged' --baseline '{samples}/out' --out out", status=1)
     assert [p["kind"] for p in suite.results()["problems"]] == ["missing_shard", "missing_device"]
     assert len(list(suite.folder.glob("out/references/*.json"))) == 2
