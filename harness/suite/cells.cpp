@@ -27,9 +27,9 @@ std::set<fs::path> golden_files() {
   for (const Scenario& scenario : registered_scenarios()) {
     for (const Profile& profile : profiles()) {
       for (const Cell& cell : cells_of(scenario, emulated_gpu(profile))) {
-        if (!skip_reason(cell).empty()) continue;
         CellName name = representative_of(cell).name();
-        files.insert(name.file());
+        if (skip_reason(cell).empty()) files.insert(name.file());
+        // A real GPU also runs cells that emulation skips, such as each attention backend.
         name.device = any_real_gpu;
         files.insert(name.file());
       }

@@ -110,3 +110,7 @@ def test_goldens_of_no_cell_are_reported(suite, golden):
         golden.with_name(name).write_text("{}")
     (warning,) = suite(f"--filter {CELL}").stderr.splitlines()
     assert "emu_a100.fp16.gone.off.json belongs to no cell" in warning
+
+
+def test_the_committed_goldens_all_belong_to_a_cell(amp):
+    assert amp("--filter 'kernel_matmul/emu_a100/fp32/*'").stderr == ""
