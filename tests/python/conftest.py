@@ -4,6 +4,9 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+
 ROOT = Path(__file__).resolve().parents[2]
 
 sys.path.insert(0, str(ROOT / "python"))
@@ -13,3 +16,21 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 os.environ["AMP_REGRESS_BUILD"] = os.path.realpath(
     os.environ.get("AMP_REGRESS_BUILD", ROOT / "build")
 )
+
+
+@pytest.fixture(autouse=True)
+def _leaves_the_arithmetic_switches_alone():
+    """They belong to the process, so one that is left on fails some later test instead."""
+
+    def switches():
+        products = torch.backends.cuda.matmul
+        return {
+            "TF32 products": products.fp32_precision == "tf32",
+            "TF32 convolutions": torch.backends.cudnn.conv.fp32_precision == "tf32",
+            "fp16 accumulation": products.allow_fp16_accumulation,
+            "fp16 reductions": products.allow_fp16_reduced_precision_reduction,
+        }
+
+    before = switches()
+    yield
+    assert switches() == before
