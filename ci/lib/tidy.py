@@ -99,10 +99,12 @@ def precompile(clang_tidy: Path, commands: dict[Path, Command], result: Path) ->
         return
     stub = next(command for source, command in commands.items() if source.stem == HEADER)
     flags = stub["arguments"][1:]
-    # CMake's stub is empty, and ends its command with: -o OBJECT -c STUB.
+    for option in ("-o", "-c"):
+        del flags[flags.index(option) : flags.index(option) + 2]
+    # CMake's stub is empty, and lies beside the header.
     header = Path(stub["file"]).with_suffix("")
     subprocess.run(
-        [compiler, *flags[:-4], "-w", "-fpch-instantiate-templates", "-o", result, header],
+        [compiler, *flags, "-w", "-fpch-instantiate-templates", "-o", result, header],
         cwd=stub["directory"],
         check=True,
     )

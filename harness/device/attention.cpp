@@ -39,8 +39,7 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
     torch::Library own(torch::Library::DEF, "amp_regress", std::nullopt, __FILE__, __LINE__);
     own.def("emulated_product(Tensor self, Tensor other) -> Tensor");
     own.impl("emulated_product", c10::DispatchKey::CPU, product_kernel);
-    own.impl("emulated_product", c10::DispatchKey::Autograd,
-             torch::CppFunction::makeFallthrough());
+    own.impl("emulated_product", c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
     return own;
   }();
   static const auto op = c10::Dispatcher::singleton()
