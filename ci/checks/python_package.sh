@@ -43,6 +43,7 @@ clean_environment() {
 use_installed_package() {
   # Away from the checkout's conftest.py, which would put its sources first.
   cp "$ROOT"/tests/python/test_{emulate_*,fix_ect,fix_micro_sam}.py "$1"
+  cp -r "$ROOT/tests/captures" .
   OMP_NUM_THREADS=1 "$1/bin/python" -m pytest --quiet --noconftest --rootdir "$1" "$1"/test_*.py
   "$1/bin/amp_regress" "${@:2}"
 }

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # A cell's digest must not depend on the vector width or on the CPU. Part of ci/nightly.
 
-# A short run of each scenario. Together they reach every kind of kernel.
+# Short runs that together reach every kind of kernel.
 SHORT_RUNS=(
   "conv_overflow/emu_gtx1660/fp16/none/dynamic --steps 1"
   "conv_overflow/emu_a100/tf32/none/off --steps 1"
