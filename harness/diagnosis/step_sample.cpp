@@ -107,8 +107,11 @@ std::size_t StepSample::culprit_behind(std::size_t place, const std::vector<doub
     const Result& result = results_[place];
     const std::size_t source = std::ranges::max(result.sources, {}, size_of_error);
 
-    const bool is_own = errors[place] <= 4 * result.unit_roundoff ||
-                        (result.is_product && errors[source] < errors[place] / 2);
+    // A product may round its operands and its sums too. Any other op rounds once, so an error
+    // above that was handed to it.
+    const bool is_own = result.is_product ? errors[place] <= 4 * result.unit_roundoff ||
+                                                errors[source] < errors[place] / 2
+                                          : errors[place] <= result.unit_roundoff;
     if ((result.unit_roundoff > 0 && is_own) || errors[source] == 0) break;
     place = source;
   }

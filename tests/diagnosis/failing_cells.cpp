@@ -38,6 +38,8 @@ const std::vector<Answer> answers{
     {"conv_overflow/*", Cause::running_sum_overflow, "forward/decoder.conv/aten::convolution",
      "other_gpu"},
     {"double_loss_scaling/*", Cause::scaled_twice, "*", "single_scaler"},
+    // The scenario expects fp16 to diverge on this GPU too, so it is no cure there.
+    {"ect_loss_nan/emu_gtx1660/bf16/*", Cause::lost_precision, "forward/*", "fp32"},
     // The denoiser casts its input outside any submodule, so no set of those undoes the rounding.
     {"ect_loss_nan/*/bf16/*", Cause::lost_precision, "forward/*", "fp16"},
     {"ect_loss_nan/*/fp16/*/static", Cause::scale_too_high, "backward/*", "*"},
