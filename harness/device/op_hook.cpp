@@ -7,18 +7,40 @@
 #include <utility>
 
 #include "harness/device/emulation.h"
+#include "harness/device/fallback_takeover.h"
 #include "harness/device/op_table.h"
+
+#if __has_include(<c10/core/impl/FakeTensorModeTLS.h>)
+#include <c10/core/impl/FakeTensorModeTLS.h>
+#endif
 
 namespace amp_regress {
 namespace {
 
-// The one free key between autograd and the backends that sees convolutions whole.
+// The one key between autograd and the backends that sees convolutions whole, and that training
+// does not use. Newer PyTorch has a fallback there for its fake tensors, which keep getting it.
 constexpr c10::DispatchKey hook_key = c10::DispatchKey::Fake;
 
 thread_local const OpObserver* innermost_observer = nullptr;
 thread_local int depth = 0;
 
+const c10::KernelFunction& pytorchs_fallback() {
+  static const c10::KernelFunction kernel = take_fallback(hook_key);
+  return kernel;
+}
+
+bool is_for_fake_tensors() {
+#if __has_include(<c10/core/impl/FakeTensorModeTLS.h>)
+  if (c10::impl::FakeTensorModeTLS::get_state()) return true;
+#endif
+  return !c10::impl::tls_is_dispatch_key_included(hook_key);
+}
+
 void on_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  if (pytorchs_fallback().isValid() && is_for_fake_tensors()) {
+    pytorchs_fallback().callBoxed(op, keys, stack);
+    return;
+  }
   constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, hook_key);
   const OpCall call{op, keys & below, *stack};
   if (depth == 0 && innermost_observer != nullptr) innermost_observer->notify_before(call);
@@ -36,6 +58,7 @@ void on_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 
 c10::DispatchKey registered_hook_key() {
   static const torch::Library library = [] {
+    pytorchs_fallback();  // Frees the key.
     torch::Library fallback(torch::Library::IMPL, "_", hook_key, __FILE__, __LINE__);
     fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&on_op>());
     return fallback;
