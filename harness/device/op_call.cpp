@@ -36,7 +36,7 @@ void OpCall::finish(at::TensorList values) const {
     *next++ = target;
   }
   torch::jit::drop(stack, schema().arguments().size());
-  stack.insert(stack.end(), returned.begin(), returned.end());
+  for (at::Tensor& tensor : returned) stack.emplace_back(std::move(tensor));
 }
 
 std::string_view base_name(const c10::FunctionSchema& schema) {
