@@ -3,6 +3,7 @@
 #include <ATen/native/Resize.h>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 namespace amp_regress {
