@@ -46,8 +46,9 @@ class Emulation(contextlib.ContextDecorator):
             stack.enter_context(_patches.applied(self.gpu))
             stack.enter_context(_autocast.shared_switch(outermost))
             stack.enter_context(_placement.on_gpu(outermost))
-            # TorchScript's optimiser would fuse ops into kernels of its own.
-            stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+            # TorchScript's optimiser would fuse ops into kernels of its own, while it exists.
+            if optimized_execution := getattr(torch.jit, "optimized_execution", None):
+                stack.enter_context(optimized_execution(False))
             _thread.entered.append((self, core, stack.pop_all()))
         return self
 

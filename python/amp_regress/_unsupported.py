@@ -8,6 +8,7 @@ import torch.cuda.jiterator
 
 # Optimisers import this on first use anyway. Here it cannot take the emulated GPU for a real one.
 from torch._dynamo import eval_frame
+from torch._subclasses import fake_tensor
 
 from amp_regress import _patches
 from amp_regress._errors import UnsupportedError
@@ -29,6 +30,10 @@ _refuse_kernel = _refuse(
     "Use the same computation in PyTorch's own ops, or a real GPU."
 )
 _refuse_graph = _refuse("emulate() cannot capture CUDA graphs. Run the step eagerly.")
+_refuse_fake_mode = _refuse(
+    "CppFakeTensorMode would switch the emulated arithmetic off as it ends. "
+    "Use FakeTensorMode, or enter it outside emulate()."
+)
 
 
 @_patches.wrap(eval_frame, "_callback_from_stance")
@@ -70,3 +75,5 @@ _patches.wrap_class(torch.cuda, "CUDAGraph", _refuse_graph)
 _patches.replace(torch.cuda.jiterator._JittedFunction, __call__=_refuse_kernel)
 _patches.replace("triton.runtime.jit:JITFunction", run=_refuse_kernel)
 _patches.replace("triton.runtime.autotuner:Autotuner", run=_refuse_kernel)
+if cpp_fake_mode := getattr(fake_tensor, "CppFakeTensorMode", None):
+    _patches.replace(cpp_fake_mode, __enter__=_refuse_fake_mode)

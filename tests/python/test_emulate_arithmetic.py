@@ -141,6 +141,7 @@ def test_an_extensions_cpu_kernel_is_named_where_it_stands_in_for_a_cuda_one():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_torchscript_is_emulated_too():
     def function(a, b):
         return torch.tanh(a @ b) * 3 + 1

@@ -23,7 +23,9 @@ def test_the_trainer_trains_in_fp16_and_its_checkpoint_loads_onto_the_gpu(tmp_pa
     transformers.Trainer(model, arguments, train_dataset=data).train()
     assert dtypes == {torch.float16}
 
-    loaded = type(model).from_pretrained(tmp_path / "checkpoint-4", device_map="cuda")
+    # Newer versions would download CUDA kernels for a model that goes to a GPU.
+    saved = tmp_path / "checkpoint-4"
+    loaded = type(model).from_pretrained(saved, device_map="cuda", use_kernels=False)
     assert loaded.device.type == "cuda"
     assert torch.equal(loaded.lm_head.weight, model.lm_head.weight)
     assert not torch.equal(loaded.lm_head.weight, before)
