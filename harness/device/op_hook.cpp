@@ -1,6 +1,7 @@
 #include "harness/device/op_hook.h"
 
 #include <c10/core/AutogradState.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -36,6 +37,14 @@ bool is_for_fake_tensors() {
   return !c10::impl::tls_is_dispatch_key_included(hook_key);
 }
 
+// Python's fake tensors say that they are on the CPU, but have no values to compute with.
+bool computes_on_cpu(c10::DispatchKeySet keys) {
+  if (!keys.has_backend(c10::BackendComponent::CPUBit)) return false;
+  if (keys.has_backend(c10::BackendComponent::MetaBit)) return false;
+  return !keys.has(c10::DispatchKey::Python) ||
+         !c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
+}
+
 void on_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   if (pytorchs_fallback().isValid() && is_for_fake_tensors()) {
     pytorchs_fallback().callBoxed(op, keys, stack);
@@ -47,7 +56,7 @@ void on_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   {
     ++depth;
     const auto leave = c10::make_scope_exit([] { --depth; });
-    if (Emulation::current() != nullptr && keys.has_backend(c10::BackendComponent::CPUBit)) {
+    if (Emulation::current() != nullptr && computes_on_cpu(keys)) {
       run_emulated(call);
     } else {
       call.run();
