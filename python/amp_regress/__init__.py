@@ -30,6 +30,7 @@ def step(batch):
 import importlib
 import inspect
 import os
+import sys
 import traceback
 from typing import TYPE_CHECKING
 
@@ -110,9 +111,11 @@ def _load() -> None:
 
 def _is_imported_for_a_tool() -> bool:
     """Whether this import is on its way to the plugin or the command, which need no PyTorch."""
-    tools = (f"{__name__}.pytest_plugin", f"{__name__}._command")
+    if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == __name__:
+        return True
+    tools = tuple(f"{__name__}.{name}" for name in ("pytest_plugin", "_command", "_script"))
     return any(
-        frame.f_code.co_name == "_find_and_load" and frame.f_locals.get("name") in tools
+        frame.f_code.co_name == "_find_and_load" and frame.f_locals["name"].startswith(tools)
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
 
