@@ -9,5 +9,5 @@ check_oldest_pytest() {
   "$PYTHON" -m pip install --quiet --upgrade --target "$extras" \
     --requirement "$REQUIREMENTS/oldest_pytest.txt"
   AMP_REGRESS_BUILD=$BUILD_DIR PYTHONPATH=$extras OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-    "$PYTHON" -m pytest --quiet "$ROOT/tests/python/test_pytest_plugin.py" -k 'not xdist'
+    "$PYTHON" -m pytest --quiet "$ROOT/tests/python/plugin/test_pytest_plugin.py" -k 'not xdist'
 }

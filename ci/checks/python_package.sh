@@ -72,5 +72,5 @@ sys.exit(not ("q @ k" in answer["first_fault"]["code"] and answer["fixes"]))' ||
 test_installed_package() {
   cp -r "$ROOT"/{README.md,docs,examples,tests} .
   OMP_NUM_THREADS=1 "$1/bin/python" -m pytest --quiet --numprocesses "$(job_count)" --dist loadfile \
-    tests/python/test_{emulate,script}_*.py -k 'not through_the_program' # That is a checkout's.
+    tests/python/{emulation/test_emulate_*.py,script} -k 'not through_the_program' # That is a checkout's.
 }

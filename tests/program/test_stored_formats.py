@@ -6,7 +6,7 @@ import pytest
 
 from program.runner import SMALL
 
-# A version that only recordings have reached is opened by tests/python/test_recorder_optimizers.py.
+# A version that only recordings have reached is opened by tests/python/recording.
 VERSIONS = sorted(out.parent for out in (Path(__file__).parent.parent / "formats").glob("v*/out"))
 
 

@@ -1,4 +1,7 @@
-"""Makes `import amp_regress` find this checkout and its build, here and in subprocesses."""
+"""Makes `import amp_regress` find this checkout and its build, here and in subprocesses.
+
+The folders mirror the package. `support` has the loops and programs that the tests share.
+"""
 
 import gc
 import os
@@ -7,11 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from scripts import Project
 
 ROOT = Path(__file__).resolve().parents[2]
 
-sys.path.insert(0, str(ROOT / "python"))
+sys.path[:0] = [str(ROOT / "python"), str(ROOT / "tests/python/support")]
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")])
 )
@@ -25,6 +27,8 @@ os.register_at_fork(after_in_child=gc.freeze)
 @pytest.fixture
 def project(tmp_path):
     """A folder for a user's scripts, in which `amp_regress python` can be run."""
+    from scripts import Project
+
     return Project(tmp_path)
 
 

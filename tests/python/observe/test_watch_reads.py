@@ -95,7 +95,7 @@ def test_the_same_fault(build, has_fault):
     exact, postponed = (watched(build, as_gpu) for as_gpu in (False, True))
     assert (place(exact) is not None) == has_fault
     assert place(postponed) == place(exact)
-    assert postponed.headroom.underflow_share == exact.headroom.underflow_share or has_fault
+    assert postponed.headroom.underflow_share == exact.headroom.underflow_share
 
 
 def test_the_same_headroom():

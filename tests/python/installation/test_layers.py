@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 UNITS = {
     "library": "namespace amp_regress { int release() { return RELEASE; } }",
     "extension": "",

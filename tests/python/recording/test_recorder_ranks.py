@@ -22,7 +22,7 @@ def job(tmp_path_factory):
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": str(Path(amp_regress.__file__).parent.parent),
     }
-    command = [sys.executable, Path(__file__).with_name("recorder_rank.py")]
+    command = [sys.executable, Path(__file__).parents[1] / "support/recorder_rank.py"]
     ranks = [
         subprocess.Popen([*command, str(rank), folder], env=environment, stdout=subprocess.PIPE)
         for rank in range(2)

@@ -14,7 +14,7 @@ from amp_regress._recording.files import _checksum
 from amp_regress._recording.replay import resume_point_of
 from amp_regress._recording.replay_notes import profile_for
 
-SAMPLE = Path(__file__).parent.parent / "formats/v1/recording"
+SAMPLE = Path(__file__).parents[2] / "formats/v1/recording"
 
 
 @pytest.fixture

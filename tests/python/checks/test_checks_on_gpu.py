@@ -122,7 +122,7 @@ def test_gate(amp):
 
 def test_the_gate_runs_on_the_real_gpu_by_default(tmp_path):
     (tmp_path / "test_gate.py").write_text(GATE)
-    path = os.pathsep.join([str(Path(__file__).parent), os.environ["PYTHONPATH"]])
+    path = os.pathsep.join([str(Path(__file__).parents[1] / "support"), os.environ["PYTHONPATH"]])
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": path}
     command = ["pytest", "-p", "amp_regress.pytest_plugin", "--amp-out=out", "--amp-accept"]
     subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, env=environment, check=True)

@@ -25,7 +25,7 @@ def job():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return subprocess.run(
-        [*launcher, Path(__file__).with_name("emulated_rank.py"), *CHECKS],
+        [*launcher, Path(__file__).parents[1] / "support/emulated_rank.py", *CHECKS],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,

@@ -25,7 +25,7 @@ def run(pytester, monkeypatch):
     """Runs pytest in this process on a test file, and returns its output and its cells."""
     assert amp_regress.Gate
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support"), prepend=os.pathsep)
 
     def run(source, *options):
         pytester.makepyfile(test_it=HEADER + textwrap.dedent(source))

@@ -12,7 +12,7 @@ from amp_regress import Recorder, Recording, TrainingStopped, explain
 from amp_regress._recording.replay import resume_point_of
 
 pytestmark = pytest.mark.filterwarnings("error:amp_regress")
-SAMPLE = Path(__file__).parent.parent / "formats/v2/recording"
+SAMPLE = Path(__file__).parents[2] / "formats/v2/recording"
 OVERFLOWS = 1e7
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from amp_regress import Recording
 
-EXAMPLE = Path(__file__).parents[2] / "examples/recorder/walk_through.py"
+EXAMPLE = Path(__file__).parents[3] / "examples/recorder/walk_through.py"
 
 
 def test_a_resumed_run_fails_late_is_explained_and_the_suggested_fix_cures_it(tmp_path):

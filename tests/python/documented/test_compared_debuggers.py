@@ -8,7 +8,7 @@ import torch
 
 import amp_regress
 
-CASES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/five_failures.py"))["CASES"]
+CASES = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/five_failures.py"))["CASES"]
 EXPECTED = {
     "running sum": (("forward", "conv"), "running_sum_overflow", "fp32_modules"),
     "dead filters": (("backward", "norm"), "gradients_too_large", "fp32_modules"),

@@ -166,7 +166,7 @@ def test_a_pointwise_op_may_return_something_other_than_a_tensor(dtype):
 
 @pytest.mark.parametrize("case", ["mm.fp16", "mm.tf32", "linear.fp16", "linear.tf32"])
 def test_whole_cublas_calls_have_the_bits_that_an_h200_gave(case, switches):
-    measured = load_file(Path(__file__).parent.parent / "captures/h200_cublas.safetensors")
+    measured = load_file(Path(__file__).parents[2] / "captures/h200_cublas.safetensors")
     operands = [measured.get(f"{case}.{name}") for name in ("input", "weight", "bias")]
 
     def is_matched_by(gpu):

@@ -15,7 +15,7 @@ from torch import nn
 from amp_regress import Recorder, Recording, RecordingError, TrainingStopped
 from amp_regress._recording import files as recording_files
 
-SAMPLE = Path(__file__).parent.parent / "formats/v1/recording"
+SAMPLE = Path(__file__).parents[2] / "formats/v1/recording"
 
 
 def record(folder, batch, model=None):
