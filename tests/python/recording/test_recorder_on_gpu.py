@@ -47,7 +47,7 @@ def test_a_replay_draws_the_same_dropout_masks(tmp_path):
     assert list(start.notes) == []
 
 
-def test_keeping_a_micro_batch_does_not_wait_for_the_gpu(tmp_path):
+def test_keeping_a_micro_batch_does_not_wait_for_the_gpu(tmp_path, recwarn):
     loop = Loop("cuda")
     recorder = Recorder(tmp_path, loop.model, loop.optimizer, loop.scaler, stop=True)
     x = torch.randn(16, 4, device="cuda")
@@ -60,4 +60,4 @@ def test_keeping_a_micro_batch_does_not_wait_for_the_gpu(tmp_path):
             loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert recorder._warned == set()
+    assert not [each for each in recwarn if "amp_regress" in str(each.message)]
