@@ -98,6 +98,16 @@ def test_the_same_fault(build, has_fault):
     assert postponed.headroom.underflow_share == exact.headroom.underflow_share
 
 
+@pytest.mark.parametrize("gain", [1, 1e6], ids=["sound", "hidden overflow"])
+def test_the_same_share_of_gradients_underflows(gain):
+    def build():
+        return classifier(Applying(lambda x: x * 1e-6 + (x.detach() * gain).tanh()), init_scale=1)
+
+    exact, postponed = (watched(build, as_gpu) for as_gpu in (False, True))
+    assert (exact.first_fault is not None) == (gain > 1)
+    assert postponed.headroom.underflow_share == exact.headroom.underflow_share > 0
+
+
 def test_the_same_headroom():
     exact, postponed = (watched(lambda: classifier(mlp()), as_gpu) for as_gpu in (False, True))
     assert str(postponed.headroom) == str(exact.headroom)
