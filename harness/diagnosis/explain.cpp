@@ -25,6 +25,8 @@ Explanation with_reruns(const Evidence& evidence, Trials& trials, const ExplainO
   explanation.first_fault = diagnosis.fault ? diagnosis.fault : evidence.nonfinite;
   explanation.cause = diagnosis.cause;
   explanation.reason = diagnosis.reason;
+  // The reruns can tell that backing off will not help.
+  if (diagnosis.cause != Cause::scaler_backing_off) explanation.backing_off_at.reset();
   if (diagnosis.fault) options.on_progress("first fault at " + describe(diagnosis.fault->site));
   const bool is_bug = diagnosis.cause == Cause::exception && trials.control_error();
   if (diagnosis.cause != Cause::none && diagnosis.cause != Cause::scaler_backing_off && !is_bug &&
@@ -71,9 +73,11 @@ Explanation without_reruns(const TrainingLoop& loop, const Evidence& evidence) {
       explanation.first_fault = evidence.unfit_number;
     }
   }
-  const bool skips =
-      evidence.outcome == Outcome::stalled && 4 * skipped_steps(evidence.trace) > explanation.steps;
-  if (skips && !explanation.first_fault) explanation.first_fault = evidence.skipped_overflow;
+  if (is_backing_off(evidence)) {
+    explanation.backing_off_at = evidence.trace.steps.back().loss_scale;
+  } else if (stalls_by_skipping(evidence)) {
+    explanation.first_fault = evidence.skipped_overflow;
+  }
   return explanation;
 }
 

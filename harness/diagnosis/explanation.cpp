@@ -5,7 +5,9 @@
 
 #include <cctype>
 
+#include "harness/diagnosis/judgement.h"
 #include "harness/io/names.h"
+#include "harness/io/printable.h"
 #include "harness/io/program_name.h"
 #include "harness/io/wrap.h"
 
@@ -15,11 +17,9 @@ namespace {
 std::string steps_text(int steps) { return fmt::format("{} step{}", steps, steps == 1 ? "" : "s"); }
 
 std::string heading_text(const Explanation& explanation) {
-  std::string words(outcome_in_words(explanation));
+  std::string words = judge(explanation).headline;
   words[0] = static_cast<char>(std::toupper(words[0]));
-  return fmt::format("{} ({} in {} on {} {})\n", words, steps_text(explanation.steps),
-                     name_of(explanation.precision), explanation.emulated ? "an emulated" : "the",
-                     explanation.gpu);
+  return words + '\n';
 }
 
 std::string fixes_text(const Explanation& explanation, bool in_detail) {
@@ -46,7 +46,8 @@ std::string fixes_text(const Explanation& explanation, bool in_detail) {
 
 std::string error_text(const Explanation& explanation) {
   const auto& error = explanation.error;
-  if (!error || error->type.empty()) return "";
+  if (!error) return "";
+  if (error->type.empty()) return explanation.is_command ? error->text + '\n' : "";
   return fmt::format("{}: {}\n{}", error->type, error->text, quoted(error->code));
 }
 
@@ -81,13 +82,18 @@ std::string notes_text(const Explanation& explanation) {
   for (const Finding& finding : explanation.allowed_findings) {
     text += fmt::format("Allowed: {} at {}\n", name_of(finding.kind), describe(finding.site));
   }
+  if (explanation.unseen && judge(explanation).outcome) {
+    text += fmt::format("Not checked: {}\n", *explanation.unseen);
+  }
+  for (const std::string& gap : explanation.not_checked) {
+    text += fmt::format("Not checked: {}\n", gap);
+  }
   for (const std::string& note : explanation.notes) text += fmt::format("Note: {}\n", note);
   return text;
 }
 
 bool is_clean(const Explanation& explanation) {
-  return explanation.outcome == Outcome::healthy && !explanation.first_fault &&
-         explanation.findings.empty();
+  return judge(explanation).status == ExitStatus::healthy;
 }
 
 std::vector<std::string> brief_sections(const Explanation& explanation) {
@@ -104,9 +110,14 @@ std::vector<std::string> brief_sections(const Explanation& explanation) {
 
 std::vector<std::string> detailed_sections(const Explanation& explanation) {
   const auto& fault = explanation.first_fault;
+  const bool has_broken_down =
+      judge(explanation).outcome.value_or(Outcome::healthy) != Outcome::healthy;
+  const std::string outcome = fmt::format(
+      ", and its outcome is {}", name_of(explanation.error ? Outcome::error : explanation.outcome));
   std::vector<std::string> sections{
-      fmt::format("The run is {}, and its outcome is {}.\n{}", explanation.id,
-                  name_of(explanation.outcome), losses_text(explanation)),
+      fmt::format("The run is {}{}.\n{}", explanation.id,
+                  has_broken_down || is_clean(explanation) ? outcome : "",
+                  losses_text(explanation)),
       fault ? "Where: " + describe(*fault) : ""};
   for (const Finding& finding : explanation.findings) sections.push_back(describe(finding));
   sections.push_back(error_text(explanation));
@@ -122,34 +133,13 @@ std::vector<std::string> detailed_sections(const Explanation& explanation) {
 
 }  // namespace
 
-std::string_view outcome_in_words(const Explanation& explanation) {
-  switch (explanation.outcome) {
-    case Outcome::error:
-      return "the training code raised an error";
-    case Outcome::nonfinite_loss:
-      return "the loss is not finite";
-    case Outcome::nonfinite_grads:
-      return "the gradients are not finite";
-    case Outcome::stalled:
-      return "training has stalled";
-    case Outcome::diverged:
-      return explanation.measure == "loss" ? "the loss is far from fp32's"
-                                           : "the result is far from fp32's";
-    case Outcome::healthy:
-      break;
-  }
-  if (explanation.first_fault) return "there is a fault that the loss does not show";
-  return explanation.findings.empty() ? "healthy"
-                                      : "nothing is NaN, but mixed precision does damage";
-}
-
 std::string summarize(const Explanation& explanation, bool in_detail) {
   std::string text;
   for (const std::string& section :
        in_detail ? detailed_sections(explanation) : brief_sections(explanation)) {
     if (!section.empty()) text += '\n' + section;
   }
-  return text;
+  return printable(text);
 }
 
 std::string describe(const Explanation& explanation) {

@@ -27,8 +27,16 @@ struct Explanation {
   std::string gpu;  ///< As the driver names it.
   bool emulated = true;
   Precision precision = Precision::fp32;
-  Outcome outcome = Outcome::healthy;
+  Outcome outcome = Outcome::healthy;  ///< Of the trace alone. `judge` has the last word.
   int steps = 0;
+  bool is_command = false;
+  bool is_training = true;  ///< Else each step is a forward pass.
+  int ranks = 1;
+  bool interrupted = false;
+  std::optional<bool> reproduced;        ///< Whether what a recording shows came again.
+  std::optional<double> backing_off_at;  ///< The scale, while every step so far was skipped.
+  std::optional<std::string> unseen;     ///< Why the training was not seen.
+  std::vector<std::string> not_checked;  ///< Smaller gaps in what was seen.
   std::optional<Fault> first_fault;
   std::optional<Fault> allowed;   ///< The first that the allow list set aside.
   std::vector<Finding> findings;  ///< Worst first.
@@ -56,9 +64,6 @@ std::string describe_in_detail(const Explanation& explanation);
 
 /// Either of those without its heading, for a script's verdict.
 std::string summarize(const Explanation& explanation, bool in_detail);
-
-/// "the loss is not finite"
-std::string_view outcome_in_words(const Explanation& explanation);
 
 std::string explanation_json(const Explanation& explanation);
 

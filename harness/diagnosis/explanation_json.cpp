@@ -1,5 +1,6 @@
 // explain.json
 #include "harness/diagnosis/explanation.h"
+#include "harness/diagnosis/judgement.h"
 #include "harness/io/json_writer.h"
 
 namespace amp_regress {
@@ -122,12 +123,16 @@ Json json_of(const Fault& fault) {
 std::string explanation_json(const Explanation& explanation) {
   const Headroom& headroom = explanation.headroom;
   const bool has_cause = explanation.cause != Cause::none;
+  const Judgement judgement = judge(explanation);
   Json document = json_document("explanation", format_version);
   document.update(
       {{"id", explanation.id},
        {"gpu", explanation.gpu},
        {"emulated", explanation.emulated},
-       {"outcome", name_of(explanation.outcome)},
+       {"ok", judgement.status == ExitStatus::healthy},
+       {"status", static_cast<int>(judgement.status)},
+       {"headline", judgement.headline},
+       {"outcome", judgement.outcome ? Json(name_of(*judgement.outcome)) : Json()},
        {"steps", explanation.steps},
        {"first_fault", explanation.first_fault ? json_of(*explanation.first_fault) : Json()},
        {"allowed", explanation.allowed ? json_of(*explanation.allowed) : Json()},
@@ -144,6 +149,10 @@ std::string explanation_json(const Explanation& explanation) {
          {"underflow_share", json_or_null(headroom.underflow_share)},
          {"periods", array_of(headroom.periods)}}},
        {"unemulated_ops", explanation.unemulated_ops},
+       {"unseen", json_or_null(explanation.unseen)},
+       {"not_checked", explanation.not_checked},
+       {"reproduced", json_or_null(explanation.reproduced)},
+       {"interrupted", explanation.interrupted},
        {"notes", explanation.notes},
        {"seconds_to_locate", explanation.seconds_to_locate},
        {"seconds", explanation.seconds}});

@@ -14,7 +14,10 @@
 #include <vector>
 
 #include "harness/diagnosis/explain.h"
+#include "harness/diagnosis/judgement.h"
 #include "harness/diagnosis/watch/observations.h"
+#include "harness/io/printable.h"
+#include "python/binding/pickling.h"
 #include "python/binding/python_frames.h"
 #include "python/binding/submodule.h"
 
@@ -32,8 +35,9 @@ auto name_in(Enum Owner::* member) {
 // `repr` too, so that a failed assertion or a notebook shows the finding.
 template <typename Finding>
 py::class_<Finding> described(py::module_& module, const char* name) {
-  std::string (*const text)(const Finding&) = describe;
-  return py::class_<Finding>(module, name).def("__repr__", text);
+  return py::class_<Finding>(module, name).def("__repr__", [](const Finding& one) {
+    return printable(describe(one));
+  });
 }
 
 using PythonLine = std::optional<std::pair<std::string, int>>;
@@ -88,12 +92,14 @@ void define_findings(py::module_& module) {
   with_code<RaisedError>(py::class_<RaisedError>(module, "RaisedError"),
                          [](const RaisedError& error) { return error.code; })
       .def(py::init(&raised_error))
+      .def(pickling::pickled<RaisedError>())
       .def_readonly("type", &RaisedError::type)
       .def_readonly("text", &RaisedError::text)
-      .def("__repr__", [](const RaisedError& error) { return error.type + ": " + error.text; });
+      .def("__repr__",
+           [](const RaisedError& error) { return printable(error.type + ": " + error.text); });
   with_site(described<Fault>(module, "Fault"))
       .def_property_readonly("kind", name_in(&Fault::kind))
-      .def("summary", [](const Fault& fault) { return summarize(fault); })
+      .def("summary", [](const Fault& fault) { return printable(summarize(fault)); })
       .def_readonly("reference", &Fault::reference)
       .def_readonly("limit", &Fault::limit)
       .def_property_readonly("dtype", [](const Fault& fault) { return fault.result.dtype; })
@@ -106,7 +112,8 @@ void define_findings(py::module_& module) {
       .def_readonly("size", &Finding::size)
       .def_readonly("modules", &Finding::modules)
       .def_property_readonly("advice", &advice_on);
-  module.def("describe_findings", [](const std::vector<Finding>& all) { return describe(all); });
+  module.def("describe_findings",
+             [](const std::vector<Finding>& all) { return printable(describe(all)); });
   with_site(py::class_<Margin>(module, "Margin"))
       .def_readonly("dtype", &Margin::dtype)
       .def_readonly("largest", &Margin::largest)
@@ -129,7 +136,7 @@ void define_findings(py::module_& module) {
                                return headroom.closest.empty() ? ample_bits
                                                                : headroom.closest.front().bits;
                              })
-      .def("summary", [](const Headroom& headroom) { return summarize(headroom); })
+      .def("summary", [](const Headroom& headroom) { return printable(summarize(headroom)); })
       .def_readonly("closest", &Headroom::closest)
       .def_readonly("underflow_share", &Headroom::underflow_share)
       .def_readonly("periods", &Headroom::periods);
@@ -146,7 +153,24 @@ void define_findings(py::module_& module) {
       .def_readonly("loss_scales", &Fix::loss_scales)
       .def("__repr__", [](const Fix& fix) { return "<Fix: " + fix.change + ">"; });
   described<Explanation>(module, "Explanation")
-      .def_property_readonly("outcome", name_in(&Explanation::outcome))
+      .def_property_readonly("outcome",
+                             [](const Explanation& one) {
+                               const std::optional<Outcome> outcome = judge(one).outcome;
+                               return outcome ? std::optional(name_of(*outcome)) : std::nullopt;
+                             })
+      .def_property_readonly(
+          "status", [](const Explanation& one) { return static_cast<int>(judge(one).status); })
+      .def_property_readonly(
+          "ok", [](const Explanation& one) { return judge(one).status == ExitStatus::healthy; })
+      .def_property_readonly("verdict", [](const Explanation& one) { return judge(one).verdict; })
+      .def_property_readonly("headline", [](const Explanation& one) { return judge(one).headline; })
+      .def_readwrite("is_command", &Explanation::is_command)
+      .def_readwrite("is_training", &Explanation::is_training)
+      .def_readwrite("ranks", &Explanation::ranks)
+      .def_readwrite("interrupted", &Explanation::interrupted)
+      .def_readwrite("reproduced", &Explanation::reproduced)
+      .def_readwrite("unseen", &Explanation::unseen)
+      .def_readwrite("not_checked", &Explanation::not_checked)
       .def_property_readonly("cause", name_in(&Explanation::cause))
       .def_readonly("emulated", &Explanation::emulated)
       .def_readonly("first_fault", &Explanation::first_fault)
@@ -162,10 +186,13 @@ void define_findings(py::module_& module) {
           [](Explanation& one, std::vector<Fix> fixes) { one.fixes = std::move(fixes); })
       .def("summary", [](const Explanation& one, bool all) { return summarize(one, all); })
       .def("details", &describe_in_detail)
-      .def("outcome_in_words", &outcome_in_words)
       .def_readonly("headroom", &Explanation::headroom)
       .def_readonly("unemulated_ops", &Explanation::unemulated_ops)
       .def("json", &explanation_json);
+  module.def("most_telling", &most_telling);
+  module.def("printable", [](const py::str& text) {
+    return printable(text.attr("encode")("utf-8", "backslashreplace").cast<std::string>());
+  });
 }
 
 // Over amp_regress._rerun.run.Run.
@@ -315,9 +342,16 @@ void define_loops(py::module_& module) {
       .def("without_reruns", &without_reruns);
   py::class_<Trial>(module, "Trial")
       .def(py::init(&new_trial))
+      .def(pickling::pickled<Trial>())
+      .def_readonly("has_fault", &Trial::has_fault)
+      .def_readonly("trace", &Trial::trace)
       .def_readonly("broke_down", &Trial::broke_down);
   py::class_<Evidence>(module, "Evidence")
+      .def(py::init<>())
       .def(py::init(&evidence_from))
+      .def(pickling::pickled<Evidence>())
+      .def_readonly("trace", &Evidence::trace)
+      .def_property_readonly("steps", [](const Evidence& one) { return one.trace.steps.size(); })
       .def_property_readonly("outcome", name_in(&Evidence::outcome))
       .def_readwrite("nonfinite_state", &Evidence::nonfinite_state);
   module.def("first_nonfinite_in", &first_nonfinite_in);

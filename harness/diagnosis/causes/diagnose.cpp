@@ -192,9 +192,7 @@ MaybeDiagnosis gradients_not_cleared(const Evidence& evidence, Trials& trials) {
 
 MaybeDiagnosis overflowing_gradients(const Evidence& evidence, Trials& trials) {
   const TrainingLoop& loop = trials.loop();
-  const bool only_skips = !evidence.nonfinite && evidence.outcome == Outcome::stalled &&
-                          4 * skipped_steps(evidence.trace) > std::ssize(evidence.trace.steps);
-  const auto& fault = only_skips ? evidence.skipped_overflow : evidence.nonfinite;
+  const auto& fault = stalls_by_skipping(evidence) ? evidence.skipped_overflow : evidence.nonfinite;
   if (!fault || (fault->kind != FaultKind::overflow && fault->kind != FaultKind::running_sum)) {
     return std::nullopt;
   }
@@ -211,7 +209,7 @@ MaybeDiagnosis overflowing_gradients(const Evidence& evidence, Trials& trials) {
   unscaled.scaler = Scaler::fixed;
   unscaled.loss_scale = 1;
   if (fault->loss_scale > 1 && trials.survives(unscaled, fault->site.step - loop.first_step + 1)) {
-    if (only_skips && skipped_steps(evidence.trace) == std::ssize(evidence.trace.steps)) {
+    if (is_backing_off(evidence)) {
       return Diagnosis{
           Cause::scaler_backing_off,
           fmt::format("Nothing is wrong yet: the scaler is still backing off, and has reached "

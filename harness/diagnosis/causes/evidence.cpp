@@ -138,6 +138,17 @@ std::optional<Fault> first_departure(const TrainingLoop& loop,
 
 }  // namespace
 
+bool stalls_by_skipping(const Evidence& evidence) {
+  return evidence.outcome == Outcome::stalled && !evidence.nonfinite &&
+         4 * skipped_steps(evidence.trace) > std::ssize(evidence.trace.steps);
+}
+
+bool is_backing_off(const Evidence& evidence) {
+  const std::vector<StepRecord>& steps = evidence.trace.steps;
+  return stalls_by_skipping(evidence) && std::ranges::all_of(steps, can_back_off) &&
+         (steps.size() == 1 || steps.back().loss_scale < steps.front().loss_scale);
+}
+
 std::optional<Fault> first_nonfinite_in(const State& state, const Watch& watch) {
   for (const auto& [name, tensor] : state) {
     const bool is_model = name.starts_with("model.");

@@ -36,6 +36,12 @@ struct Evidence {
   std::string fp16_parameter;   ///< A trainable one, at the end.
 };
 
+/// Whether it stalled because the scaler skipped its steps, with no fault besides.
+bool stalls_by_skipping(const Evidence& evidence);
+
+/// Whether the scaler has skipped every step so far, and is still on its way to a lower scale.
+bool is_backing_off(const Evidence& evidence);
+
 /// A weight or optimiser state that is non-finite before any op has run.
 std::optional<Fault> first_nonfinite_in(const State& state, const Watch& watch);
 

@@ -1,6 +1,5 @@
 """Where a user's loop goes wrong, why, and which changes cure it."""
 
-import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +18,7 @@ from amp_regress._names import plain_name
 from amp_regress._observe.allow import Allow, allow_rules
 from amp_regress._observe.source_lines import raised_error
 from amp_regress._rerun.core_loop import can_take, core_loop
-from amp_regress._rerun.loop import DEFAULT_STEPS, Loop, Step
+from amp_regress._rerun.loop import Loop, Step
 from amp_regress._rerun.run import Run
 from amp_regress._rerun.settings import REMEDIES, UNSCALE_FIRST, Settings
 from amp_regress._rerun.spelling import respell
@@ -75,8 +74,8 @@ class Explanation:
 
     @property
     def ok(self) -> bool:
-        """Healthy, with no finding, and with no fault that a later op hid."""
-        return self.outcome == "healthy" and self.first_fault is None and not self.findings
+        """Healthy, with no finding, no fault that a later op hid, and no recorded spike again."""
+        return self._core.ok
 
     def __repr__(self) -> str:
         return str(self._core).rstrip("\n")
@@ -94,8 +93,7 @@ class Explanation:
         `sound_runs` behind it. A fault also has its autograd `node`, `inputs`, `result`,
         `loss_scale`, `share`, `swallowed_by` and `showed_at`. What does not apply is null.
         """
-        more = {"reproduced": self.reproduced}
-        return json.dumps(json.loads(self._core.json()) | more, indent=1) + "\n"
+        return self._core.json()
 
 
 def explain(
@@ -213,17 +211,13 @@ def explain_loop(
     if runs[0].exception is not None:
         core.error = raised_error(runs[0].exception)
     notes = core.notes
-    if core.outcome == "stalled" and settings.scaler == "dynamic" and loop.steps < DEFAULT_STEPS:
-        notes.append(
-            "a dynamic scaler skips steps until it has found its scale, which may take more than "
-            f"these {loop.steps}. Try steps={DEFAULT_STEPS} before any fix."
-        )
     if core.cause == "none" and loop.setup.changes_scaled_gradients:
         advice, line = REMEDIES[UNSCALE_FIRST]
         notes.append(f"the step function changes gradients that are still scaled. {advice}: {line}")
     reproduced, replay_notes = reproduction(loop, settings, core)
     notes += replay_notes
-    core.notes = notes
+    core.notes, core.reproduced = notes, reproduced
+    assert core.outcome is not None
     return Explanation(
         core.outcome,
         core.first_fault,

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, overload
 
 from torch import Tensor
 
@@ -191,7 +191,20 @@ class Fix:
     """The fixed loss scales that worked."""
 
 class Explanation:
-    outcome: str
+    outcome: str | None
+    """None where the training was not seen."""
+    status: int
+    """The exit status: 0, 1, 2, or 130 if it was interrupted."""
+    ok: bool
+    verdict: str
+    headline: str
+    is_command: bool
+    is_training: bool
+    ranks: int
+    interrupted: bool
+    reproduced: bool | None
+    unseen: str | None
+    not_checked: list[str]
     cause: str
     emulated: bool
     first_fault: Fault | None
@@ -204,7 +217,6 @@ class Explanation:
     steps: int
     error: RaisedError | None
     notes: list[str]
-    def outcome_in_words(self) -> str: ...
     def summary(self, in_detail: bool, /) -> str:
         """All but the heading."""
     def details(self) -> str: ...
@@ -242,11 +254,18 @@ class Watch:
 
 class Trial:
     broke_down: bool
+    has_fault: bool
+    trace: Trace
     def __init__(self, trace: Trace, has_fault: bool, work: _Work, marks: _Marks, /) -> None: ...
 
 class Evidence:
     outcome: str
     nonfinite_state: Fault | None
+    trace: Trace
+    steps: int
+    @overload
+    def __init__(self) -> None: ...
+    @overload
     def __init__(self, watch: Watch, trace: Trace, state: Mapping[str, Tensor], /) -> None: ...
 
 class TrainingLoop:
@@ -275,6 +294,8 @@ class TrainingLoop:
     ) -> Explanation: ...
     def without_reruns(self, evidence: Evidence, /) -> Explanation: ...
 
+def most_telling(explanations: Sequence[Explanation], /) -> int: ...
+def printable(text: str, /) -> str: ...
 def describe_findings(findings: Sequence[Finding], /) -> str: ...
 def first_nonfinite_in(state: Mapping[str, Tensor], watch: Watch, /) -> Fault | None: ...
 def script_trace(

@@ -33,7 +33,7 @@ class Verdict:
             return "the script failed"
         if outcome == "healthy" and not (self.explanation.first_fault or self.explanation.findings):
             return "the recorded spike came again"
-        return self.explanation.outcome_in_words()
+        return self.explanation.verdict
 
     @property
     def heading(self) -> str:

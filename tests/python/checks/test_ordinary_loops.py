@@ -201,7 +201,8 @@ def test_too_few_steps_for_the_scaler_are_named(gate):
     loop = training(mlp(), init_scale=2.0**24)
     answer = amp_regress.explain(loop.model, loop.step, labelled(), steps=2, search=False)
     assert answer.outcome == "stalled"
-    assert "Try steps=20" in answer.notes[0]
+    assert (answer.cause, answer.first_fault) == ("scaler_backing_off", None)
+    assert "run more steps" in str(answer)
 
 
 def test_a_step_that_raises_ahead_of_its_scaler_still_has_one(gate):
