@@ -7,6 +7,9 @@ from program.runner import Program
 
 ROOT = Path(__file__).resolve().parent.parent
 
+# They need libraries that only `ci/nightly recipes` installs.
+collect_ignore = ["recipes"]
+
 # A shell's background job ignores Ctrl-C, and so would each program that a test interrupts.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)

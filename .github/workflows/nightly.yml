@@ -49,6 +49,7 @@ jobs:
           - vector_targets qemu recorder_cost script_cost fuzz
           - mutations
           - newest_pytorch cpp_package
+          - recipes
           - wheel
           - python_package
           - python_source
@@ -57,7 +58,7 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/hosted
-      - run: sudo apt-get update && sudo apt-get install --yes qemu-user
+      - run: sudo apt-get update && sudo apt-get install --yes libgl1 qemu-user
       - env:
           CHECKS: ${{ matrix.checks }}
         run: xargs ci/nightly <<<"$CHECKS"
