@@ -1,4 +1,4 @@
-# The library that is preloaded into reruns of a user's script. It uses no other part.
+# The library that is preloaded into every process of a checked command. It uses no other part.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(amp_regress_sandbox MODULE ${sources})
 target_link_libraries(amp_regress_sandbox PRIVATE amp_regress_options ${CMAKE_DL_LIBS})

@@ -36,7 +36,7 @@ PATH_HOOK(mkdir, create, 0, (mode_t mode), mode)
 // Before 2.33, glibc has this function only under the names with an x.
 HOOK(int, mknodat, int folder, const char* path, mode_t mode, dev_t device) {
   return redirect(Use::create, path, folder).then([&](const char* actual) {
-    return static_cast<int>(syscall(SYS_mknodat, folder, actual, mode, device));
+    return static_cast<int>(kernel_call(SYS_mknodat, folder, actual, mode, device));
   });
 }
 HOOK(int, mknod, const char* path, mode_t mode, dev_t device) {

@@ -1,39 +1,47 @@
-// The one function that sandbox.py calls.
+// The two ways into the sandbox: a program starts with the variable set, or Python asks.
 
-#include <utility>
+#include <cstdlib>
 
 #include "harness/sandbox/copies.h"
+#include "harness/sandbox/journal.h"
 #include "harness/sandbox/landlock.h"
 #include "harness/sandbox/settings.h"
-#include "harness/sandbox/view.h"
 
 namespace amp_regress::sandbox {
 namespace {
 
-int make_folders(const std::string& path) {
-  int error = error_of(SYS_mkdirat, AT_FDCWD, path.c_str(), 0700);
-  if (error == ENOENT && !path.empty() && make_folders(parent_of(path)) == 0) {
-    error = error_of(SYS_mkdirat, AT_FDCWD, path.c_str(), 0700);
-  }
-  return error == EEXIST ? 0 : error;
+/// Is the work of the command's first process, whose children inherit the result.
+int confine() {
+  if (const int error = plant_trees()) return error;
+  remember_error_stream();
+  if (has_private_files()) forbid_other_writes();
+  return 0;
 }
 
-int enter(Settings settings) {
-  if (const int error = make_folders(parent_of(settings.copies))) return error;
-  // The working directory may be a copy that belongs to the sandbox that is being left.
-  if (current_settings() != nullptr) syscall(SYS_chdir, as_seen(actual_path_of(AT_FDCWD)).c_str());
-  adopt_settings(std::move(settings));
-  if (const int error = copy_root(current_settings()->copies)) return error;
-  // Landlock's limits only ever tighten, so they have to leave room for later scratch folders.
-  forbid_writes_outside(or_root(parent_of(current_settings()->scratch)));
-  return 0;
+[[gnu::constructor]] void enter_at_start() {
+  const char* variable = std::getenv(settings_variable);
+  if (variable == nullptr || *variable == '\0') return;
+  const bool is_first = std::string_view(variable).find('\n') == std::string_view::npos;
+  if (current_settings() == nullptr || (is_first && confine() != 0)) {
+    std::string_view rest = variable;
+    say(std::string(program_invocation_short_name) + " was not started, because " +
+        std::string(take_until('\n', rest)) + " is gone or cannot be used, so your files would " +
+        "not be protected.");
+    _exit(126);
+  }
+  setenv(settings_variable, current_settings()->text.c_str(), 1);
 }
 
 }  // namespace
 
-/// Returns zero, or an error number.
-extern "C" [[gnu::visibility("default")]] int amp_regress_enter_sandbox(const char* settings) {
-  return enter(parse_settings(settings));
+/// Returns zero, or an error number. A process can be in one sandbox only.
+extern "C" [[gnu::visibility("default")]] int amp_regress_enter_sandbox(const char* variable) {
+  if (const Settings* settings = current_settings()) {
+    std::string_view entered = settings->text;
+    std::string_view wanted = variable;
+    return take_until('\n', entered) == take_until('\n', wanted) ? 0 : EBUSY;
+  }
+  return adopt_settings(variable) ? confine() : ENOENT;
 }
 
 }  // namespace amp_regress::sandbox

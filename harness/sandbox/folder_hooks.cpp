@@ -27,9 +27,7 @@ bool present(int folder, dirent& entry) {
       return true;
     }
   }
-  if (!is_newer_than_limit(folder, name.c_str())) return true;
-  const std::string path = actual_path_of(folder);
-  return !is_hidden((path == "/" ? path : path + "/") + name);
+  return true;
 }
 
 /// Points a descriptor of a real folder at the copy, if one has been made since it was opened.
@@ -50,7 +48,7 @@ HOOK(DIR*, opendir, const char* path) {
 }
 
 HOOK(DIR*, fdopendir, int descriptor) {
-  if (current_settings() != nullptr) catch_up(descriptor);
+  if (has_private_files()) catch_up(descriptor);
   return NEXT(fdopendir)(descriptor);
 }
 
@@ -58,7 +56,7 @@ HOOK(dirent*, readdir, DIR* folder) {
   // Callers tell the end of a listing from a failure by whether errno has changed.
   const int error_before = errno;
   while (dirent* entry = NEXT(readdir)(folder)) {
-    const bool is_listed = current_settings() == nullptr || present(dirfd(folder), *entry);
+    const bool is_listed = !has_private_files() || present(dirfd(folder), *entry);
     errno = error_before;
     if (is_listed) return entry;
   }
@@ -69,7 +67,7 @@ HOOK_ALIAS(readdir64, readdir);
 HOOK(int, scandir, const char* path, dirent*** entries, void* filter, void* order) {
   return redirect(Use::read, path).then([&](const char* actual) {
     const int count = NEXT(scandir)(actual, entries, filter, order);
-    if (count < 0 || current_settings() == nullptr) return count;
+    if (count < 0 || !has_private_files()) return count;
     const OpenFile folder(actual, O_PATH);
     int kept = 0;
     for (int i = 0; i < count; ++i) {
@@ -90,7 +88,7 @@ HOOK(int, chdir, const char* path) {
 }
 
 HOOK(char*, getcwd, char* buffer, size_t size) {
-  const std::string actual = current_settings() == nullptr ? "" : actual_path_of(AT_FDCWD);
+  const std::string actual = !has_private_files() ? "" : actual_path_of(AT_FDCWD);
   if (actual.empty()) return NEXT(getcwd)(buffer, size);
   const std::string seen = as_seen(actual);
   if (seen.size() >= size && (buffer != nullptr || size != 0)) {
@@ -105,7 +103,7 @@ HOOK(char*, __getcwd_chk, char* buffer, size_t size, size_t room) {
   return hook_getcwd(buffer, std::min(size, room));
 }
 HOOK(char*, get_current_dir_name, void) {
-  return current_settings() == nullptr ? NEXT(get_current_dir_name)() : hook_getcwd(nullptr, 0);
+  return !has_private_files() ? NEXT(get_current_dir_name)() : hook_getcwd(nullptr, 0);
 }
 
 }  // namespace amp_regress::sandbox

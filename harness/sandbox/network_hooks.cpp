@@ -1,5 +1,6 @@
-// Hooks that let the processes of a rerun talk to each other and to nobody else. Each address that
-// one of them binds is noted in the scratch folder, where the others look it up.
+// Hooks that tell the command's own servers from all others. A rerun reaches only its own, and a
+// first run's other connections are recorded. Each address that a process binds is noted in the
+// scratch folder, where the others look it up.
 
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -40,11 +41,11 @@ std::string unix_name(const sockaddr* address, socklen_t size) {
 bool is_path(const std::string& name) { return !name.empty() && name.front() != '\0'; }
 
 std::string note_path(const std::string& key) {
-  return current_settings()->scratch + "/.sandbox/socket-" + key;
+  return current_settings()->scratch + "/sockets/" + key;
 }
 
 void note(const std::string& key, const std::string& text = "bound") {
-  syscall(SYS_symlinkat, text.c_str(), AT_FDCWD, note_path(key).c_str());
+  kernel_call(SYS_symlinkat, text.c_str(), AT_FDCWD, note_path(key).c_str());
 }
 
 bool is_noted(const std::string& key) { return !link_target(note_path(key)).empty(); }
@@ -86,8 +87,8 @@ bool is_this_machine(const sockaddr* address, socklen_t size) {
 }
 
 bool may_reach_port(int socket, const sockaddr* address, socklen_t size) {
-  const bool is_open = std::ranges::count(current_settings()->open_ports, port_of(address)) != 0;
-  return (is_open || is_noted(port_key(socket, address))) && is_this_machine(address, size);
+  if (is_noted(port_key(socket, address)) && is_this_machine(address, size)) return true;
+  return !current_settings()->is_rerun;
 }
 
 /// An address holds 107 characters, which the path of a copy may exceed. It is therefore named by
@@ -108,20 +109,23 @@ auto with_short_address(const std::string& path, Call call) {
 template <typename Call>
 auto if_reachable(int socket, const sockaddr* address, socklen_t size, Call call)
     -> decltype(call(address, size)) {
-  if (current_settings() == nullptr || address == nullptr || size < sizeof(sa_family_t)) {
+  if (!has_private_files() || address == nullptr || size < sizeof(sa_family_t)) {
     return call(address, size);
   }
   if (is_internet(address, size)) {
     return may_reach_port(socket, address, size) ? call(address, size) : fail(ECONNREFUSED);
   }
+  const Settings& settings = *current_settings();
   const std::string name = unix_name(address, size);
   if (!is_path(name)) {
-    return name.empty() || is_noted(name_key(name)) ? call(address, size) : fail(ECONNREFUSED);
+    const bool may_reach = !settings.is_rerun || name.empty() || is_noted(name_key(name));
+    return may_reach ? call(address, size) : fail(ECONNREFUSED);
   }
   return redirect(Use::read, name.c_str()).then([&](const std::string& actual) {
-    const bool is_ours =
-        is_within(actual, current_settings()->scratch) || is_noted(name_key(actual));
-    return is_ours ? with_short_address(actual, call) : fail(ECONNREFUSED);
+    const bool is_ours = is_within(actual, settings.shared) || is_noted(name_key(actual)) ||
+                         as_seen(actual) != actual;
+    if (!is_ours && settings.is_rerun) return decltype(call(address, size)){fail(ECONNREFUSED)};
+    return actual == name ? call(address, size) : with_short_address(actual, call);
   });
 }
 

@@ -119,10 +119,10 @@ HOOK(char*, mkdtemp, char* pattern) {
 
 HOOK(FILE*, tmpfile, void) {
   if (current_settings() == nullptr) return NEXT(tmpfile)();
-  std::string path = current_settings()->scratch + "/.sandbox/tmpfile-XXXXXX";
+  std::string path = current_settings()->scratch + "/tmpfile-XXXXXX";
   const int descriptor = hook_mkstemp(path.data());
   if (descriptor < 0) return nullptr;
-  syscall(SYS_unlinkat, AT_FDCWD, path.c_str(), 0);
+  kernel_call(SYS_unlinkat, AT_FDCWD, path.c_str(), 0);
   return fdopen(descriptor, "w+b");
 }
 HOOK_ALIAS(tmpfile64, tmpfile);

@@ -3,14 +3,14 @@
 #include <cstdio>
 
 #include "harness/sandbox/copies.h"
+#include "harness/sandbox/found.h"
+#include "harness/sandbox/journal.h"
 #include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {
 namespace {
 
 Redirected refuse(int error) { return {error, ""}; }
-
-std::string slot_of(const Place& place) { return current_settings()->copies + place.seen; }
 
 /// Allocators read these files as they start, so asking for one must not allocate.
 bool is_kernel_setting(std::string_view path) {
@@ -33,7 +33,7 @@ int write_error(const std::string& path) {
   return error == EACCES || error == EROFS ? error : 0;
 }
 
-/// The script owns every copy, but should be refused where its first run was refused.
+/// The script owns every copy, but should be refused where it would be without the sandbox.
 int folder_write_error(const std::string& seen) {
   struct stat status{};
   if (status_of(or_root(seen), status) != 0) return 0;
@@ -41,36 +41,47 @@ int folder_write_error(const std::string& seen) {
   return error == EACCES && status.st_uid == geteuid() ? 0 : error;
 }
 
-int copy_ancestors(const Place& place) {
-  const std::string slot = slot_of(place);
-  std::size_t end = current_settings()->copies.size();
-  while ((end = slot.find('/', end + 1)) != std::string::npos) {
-    const std::string folder = slot.substr(0, end);
-    add_unlisted(folder);
-    if (const int error = copy_entry(folder)) return error;
-  }
-  add_unlisted(slot);
-  return 0;
-}
-
 /// Prepares for a change to the folder that holds the entry.
 Redirected own_name(const Place& place) {
   const char* slash = place.ends_in_slash ? "/" : "";
-  if (place.layer == Layer::passed_through) return {0, place.actual + slash};
+  const std::string slot = slot_of(place.seen);
+  if (place.layer == Layer::passed_through) {
+    // A cache's folder may have been copied, and then has to list the new entry too.
+    if (place.type == 0 && !passes_through(parent_of(place.seen)) &&
+        locate(AT_FDCWD, or_root(parent_of(place.seen)).c_str(), LastLink::keep).layer == Layer::copied) {
+      add_placeholder(place.seen, slot);
+    }
+    return {0, place.actual + slash};
+  }
   if (const int error = folder_write_error(parent_of(place.seen))) return refuse(error);
-  return {copy_ancestors(place), slot_of(place) + slash};
+  if (const int error = copy_ancestors(place.seen)) return refuse(error);
+  // Somebody outside has removed the original, and the kernel would follow its placeholder.
+  if (place.type == 0 && !origin_in(link_target(slot)).empty()) {
+    kernel_call(SYS_unlinkat, AT_FDCWD, slot.c_str(), 0);
+  }
+  return {0, slot + slash};
+}
+
+Redirected for_removing(const Place& place) {
+  Redirected entry = own_name(place);
+  if (entry.error() == 0 && place.layer != Layer::passed_through && exists(place.seen)) {
+    record("removed", place.seen);
+    announce(place.seen, Change::removal);
+  }
+  return entry;
 }
 
 /// Prepares for a change to the entry itself.
 Redirected own_entry(const Place& place, Contents contents = Contents::keep) {
   if (place.layer != Layer::real) return {0, place.actual};
-  if (const int error = copy_ancestors(place)) return refuse(error);
-  return {copy_entry(slot_of(place), contents), slot_of(place)};
+  if (const int error = copy_ancestors(place.seen)) return refuse(error);
+  return {copy_entry(slot_of(place.seen), contents), slot_of(place.seen)};
 }
 
 Redirected for_writing(const Place& place, Contents contents) {
-  if (place.layer != Layer::real || place.type != S_IFREG) return {0, place.actual};
+  if (place.layer == Layer::passed_through || place.type != S_IFREG) return {0, place.actual};
   if (const int error = write_error(place.actual)) return refuse(error);
+  announce(place.seen, Change::write);
   return own_entry(place, contents);
 }
 
@@ -78,7 +89,7 @@ Redirected for_removing_folder(const Place& place) {
   if (place.ends_in_dots) return refuse(EINVAL);
   if (place.type != S_IFDIR) return refuse(ENOTDIR);
   if (const int error = own_entry(place).error()) return refuse(error);
-  return own_name(place);
+  return for_removing(place);
 }
 
 LastLink last_link_for(Use use, int flags) {
@@ -91,11 +102,11 @@ LastLink last_link_for(Use use, int flags) {
 int prepare_to_move(const Place& place, const Place& destination) {
   if (place.layer == Layer::passed_through) return 0;
   if (destination.layer == Layer::passed_through) {
-    return place.type == S_IFDIR ? EXDEV : own_entry(place).error();
+    return copy_folders(slot_of(place.seen), Files::copy);
   }
-  if (const int error = copy_folders(slot_of(place))) return error;
+  if (const int error = copy_folders(slot_of(place.seen))) return error;
   if (const std::string here = actual_path_of(AT_FDCWD); is_within(here, place.seen)) {
-    return error_of(SYS_chdir, (current_settings()->copies + here).c_str());
+    return error_of(SYS_chdir, slot_of(here).c_str());
   }
   return 0;
 }
@@ -112,16 +123,31 @@ int prepare_rename(const Place& from, const Place& to, unsigned flags) {
   return to.type == S_IFDIR ? own_entry(to).error() : 0;
 }
 
+/// With --write, a call keeps its path, and what it is about to change is put aside.
+Redirected after_keeping(Loss loss, const char* path, int folder, LastLink last) {
+  const int error = errno;
+  keep_as_found(locate(folder, path, last), loss);
+  errno = error;
+  return Redirected(path);
+}
+
 }  // namespace
 
 Redirected redirect(Use use, const char* path, int folder, int flags) {
   if (is_outside(path) || (use == Use::read && is_kernel_setting(path))) return Redirected(path);
+  if (use == Use::read && !has_private_files()) return Redirected(path);
   if (*path == '\0' && (flags & AT_EMPTY_PATH) != 0) {
     if (use == Use::read) return Redirected(path);
     const Redirected copy = redirect_descriptor(folder);
     return copy.error() == 0 && copy.path() == nullptr ? Redirected(path) : copy;
   }
 
+  if (!has_private_files()) {
+    const Loss loss = use == Use::change_attributes ? Loss::contents
+                      : use == Use::create          ? Loss::nothing
+                                                    : Loss::name;
+    return after_keeping(loss, path, folder, last_link_for(use, flags));
+  }
   const Place place = locate(folder, path, last_link_for(use, flags));
   if (use == Use::create && place.error == 0) {
     return place.type == 0 ? own_name(place) : refuse(EEXIST);
@@ -131,7 +157,7 @@ Redirected redirect(Use use, const char* path, int folder, int flags) {
     case Use::change_attributes:
       return own_entry(place);
     case Use::unlink:
-      return place.type == S_IFDIR ? refuse(EISDIR) : own_name(place);
+      return place.type == S_IFDIR ? refuse(EISDIR) : for_removing(place);
     case Use::remove_folder:
       return for_removing_folder(place);
     default:
@@ -149,10 +175,18 @@ Redirected redirect_open(const char* path, int folder, int flags) {
   const bool creates = (flags & O_CREAT) != 0;
   const bool must_be_new = creates && (flags & O_EXCL) != 0;
   const bool follows = !must_be_new && (flags & O_NOFOLLOW) == 0;
-  const Place place = locate(folder, path, follows ? LastLink::follow : LastLink::keep);
+  const LastLink last = follows ? LastLink::follow : LastLink::keep;
+  if (!has_private_files()) {
+    return after_keeping(must_be_new ? Loss::nothing : Loss::contents, path, folder, last);
+  }
+  const Place place = locate(folder, path, last);
   if (creates && place.error == 0) {
     if (place.ends_in_slash) return refuse(EISDIR);
-    if (place.type == 0) return own_name(place);
+    if (place.type == 0) {
+      Redirected file = own_name(place);
+      if (file.error() == 0) announce(place.seen, must_be_new ? Change::creation : Change::write);
+      return file;
+    }
     if (must_be_new) return refuse(EEXIST);
   }
   if (const int error = error_unless_present(place)) return refuse(error);
@@ -162,19 +196,38 @@ Redirected redirect_open(const char* path, int folder, int flags) {
 Redirected redirect_descriptor(int descriptor) {
   if (current_settings() == nullptr) return Redirected(nullptr);
   const std::string actual = actual_path_of(descriptor);
-  if (actual.empty() || passes_through(actual)) return Redirected(nullptr);
+  struct stat status{};
+  if (actual.empty() || (passes_through(actual) && !is_kept_original(actual)) ||
+      status_of("", status, descriptor) != 0) {
+    return Redirected(nullptr);
+  }
+  if (!has_private_files()) {
+    after_keeping(Loss::contents, actual.c_str(), AT_FDCWD, LastLink::keep);
+    return Redirected(nullptr);
+  }
+  // The script may have renamed or removed the file since it opened it.
+  if (S_ISREG(status.st_mode) && locate(AT_FDCWD, actual.c_str(), LastLink::keep).actual != actual) {
+    const std::string stored = stored_path(actual, status);
+    const CopyLock lock;
+    return {store_copy(actual, stored, Contents::keep), stored};
+  }
   return redirect(Use::change_attributes, actual.c_str(), AT_FDCWD, AT_SYMLINK_NOFOLLOW);
 }
 
 RedirectedPair redirect_rename(int from_folder, const char* from, int to_folder, const char* to,
                                unsigned flags) {
   if (is_outside(from) || is_outside(to)) return {Redirected(from), Redirected(to)};
+  if (!has_private_files()) {
+    return {after_keeping(Loss::name, from, from_folder, LastLink::keep),
+            after_keeping(Loss::name, to, to_folder, LastLink::keep)};
+  }
   const Place source = locate(from_folder, from, LastLink::keep);
   const Place destination = locate(to_folder, to, LastLink::keep);
   if (const int error = prepare_rename(source, destination, flags)) {
     return {refuse(error), refuse(error)};
   }
-  return {own_name(source), own_name(destination)};
+  announce(destination.seen, Change::write);
+  return {for_removing(source), own_name(destination)};
 }
 
 }  // namespace amp_regress::sandbox

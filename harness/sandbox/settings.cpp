@@ -1,8 +1,9 @@
 #include "harness/sandbox/settings.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <atomic>
-#include <charconv>
 #include <cstdlib>
 #include <utility>
 
@@ -14,71 +15,69 @@ namespace {
 std::atomic<const Settings*> adopted;
 std::atomic<bool> environment_was_read;
 
-std::string_view take_until(char separator, std::string_view& text) {
-  const std::string_view part = text.substr(0, text.find(separator));
-  text.remove_prefix(std::min(text.size(), part.size() + 1));
-  return part;
-}
-
-std::int64_t number_in(std::string_view text) {
-  std::int64_t number = 0;
-  std::from_chars(text.data(), text.data() + text.size(), number);
-  return number;
-}
-
-// The program may clear its environment before it first touches a file.
-[[gnu::constructor]] void read_environment_early() { current_settings(); }
-
-}  // namespace
-
-Settings parse_settings(std::string_view text) {
+/// Each record is a key, a space and a value, and ends in a null character.
+Settings parse_settings(std::string_view records) {
   Settings settings;
-  settings.text = text;
-  settings.scratch = take_until('\n', text);
-  settings.copies = settings.scratch + "/.sandbox/root";
-  settings.hide_newer_than_ns = number_in(take_until('\n', text));
-  for (std::string_view ports = take_until('\n', text); !ports.empty();) {
-    settings.open_ports.push_back(static_cast<int>(number_in(take_until(' ', ports))));
+  while (!records.empty()) {
+    std::string_view value = take_until('\0', records);
+    const std::string_view key = take_until(' ', value);
+    if (key == "scratch") settings.scratch = value;
+    if (key == "memory") settings.memory = value;
+    if (key == "shared") settings.shared = value;
+    if (key == "working_folder") settings.working_folder = value;
+    if (key == "cache") settings.caches.push_back({std::string(value), {}});
+    if (key == "pattern") settings.caches.back().patterns.emplace_back(value);
+    if (key == "temporary") settings.temporary_folders.emplace_back(value);
+    if (key == "earlier") settings.earlier.emplace_back(value);
+    if (key == "writes") settings.writes = true;
+    if (key == "rerun") settings.is_rerun = true;
   }
-  while (!text.empty()) settings.never_hidden.emplace_back(take_until('\n', text));
+  settings.copies = settings.scratch + "/root";
+  settings.memory_copies = settings.memory + "/root";
   return settings;
 }
+
+bool is_in_cache(std::string_view path, const Cache& cache) {
+  if (path.size() == cache.folder.size() || !is_within(path, cache.folder)) return false;
+  path.remove_prefix(cache.folder.size() + 1);
+  const std::string name(take_until('/', path));
+  return std::ranges::any_of(cache.patterns, [&](const std::string& pattern) {
+    return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+  });
+}
+
+}  // namespace
 
 const Settings* current_settings() {
   // Another library's constructor can get here before ours has run.
   if (!environment_was_read && !environment_was_read.exchange(true)) {
-    const char* text = std::getenv(settings_variable);
-    if (text != nullptr && *text == '/') adopt_settings(parse_settings(text));
+    if (const char* variable = std::getenv(settings_variable)) adopt_settings(variable);
   }
   return adopted;
 }
 
-// Settings are never freed, because other threads and exit handlers may still be using them.
-void adopt_settings(Settings settings) { adopted = new Settings(std::move(settings)); }
+bool adopt_settings(std::string_view variable) {
+  const std::string file(take_until('\n', variable));
+  Settings settings = parse_settings(contents_of(file));
+  if (settings.scratch.empty()) return false;
+  settings.text = file + "\n" + std::to_string(getpid());
+  // Settings are never freed, because other threads and exit handlers may still be using them.
+  adopted = new Settings(std::move(settings));
+  return true;
+}
 
 bool passes_through(std::string_view path) {
-  return is_within(path, "/dev") || is_within(path, "/proc") || is_within(path, "/sys") ||
-         is_within(path, current_settings()->scratch);
-}
-
-bool is_newer_than_limit(int folder, const char* name) {
-  const std::int64_t limit = current_settings()->hide_newer_than_ns;
-  struct statx status{};
-  return limit != 0 &&
-         error_of(SYS_statx, folder, name, AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT, STATX_BTIME,
-                  &status) == 0 &&
-         (status.stx_mask & STATX_BTIME) != 0 &&
-         status.stx_btime.tv_sec * 1'000'000'000 + status.stx_btime.tv_nsec > limit;
-}
-
-bool is_hidden(const std::string& path) {
-  if (!is_newer_than_limit(AT_FDCWD, path.c_str()) || passes_through(path)) return false;
   const Settings& settings = *current_settings();
-  // The folders that lead to a visible one have to be visible too.
-  return !is_within(settings.scratch, path) &&
-         std::ranges::none_of(settings.never_hidden, [&](const std::string& folder) {
-           return is_within(path, folder) || is_within(folder, path);
-         });
+  return (is_within(path, "/dev") && !is_within(path, shared_memory)) || is_within(path, "/proc") ||
+         is_within(path, "/sys") || is_within(path, settings.scratch) ||
+         is_within(path, settings.memory) || is_within(path, settings.shared) ||
+         std::ranges::any_of(settings.caches,
+                             [&](const Cache& cache) { return is_in_cache(path, cache); });
+}
+
+bool is_kept_original(std::string_view path) {
+  return std::ranges::any_of(current_settings()->earlier,
+                             [&](const std::string& folder) { return is_within(path, folder); });
 }
 
 }  // namespace amp_regress::sandbox

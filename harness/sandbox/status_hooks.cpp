@@ -25,7 +25,7 @@ namespace amp_regress::sandbox {
 namespace {
 
 void identify_folder(int folder, const char* actual, dev_t& device, ino_t& inode) {
-  if (current_settings() == nullptr) return;
+  if (!has_private_files()) return;
   const bool has_path = actual != nullptr && *actual != '\0';
   restore_identity(has_path ? actual : actual_path_of(folder), device, inode);
 }
@@ -36,7 +36,7 @@ void identify_folder(int folder, const char* actual, dev_t& device, ino_t& inode
 // those names from dlsym. On x86-64 all of them are this one system call.
 HOOK(int, fstatat, int folder, const char* path, struct stat* status, int flags) {
   return redirect(Use::read, path, folder, flags).then([&](const char* actual) {
-    if (syscall(SYS_newfstatat, folder, actual, status, flags) != 0) return -1;
+    if (kernel_call(SYS_newfstatat, folder, actual, status, flags) != 0) return -1;
     if (S_ISDIR(status->st_mode)) identify_folder(folder, actual, status->st_dev, status->st_ino);
     return 0;
   });
@@ -117,7 +117,7 @@ HOOK(int, inotify_add_watch, int watcher, const char* path, std::uint32_t events
 
 HOOK(ssize_t, readlinkat, int folder, const char* path, char* buffer, size_t size) {
   // jemalloc reads this link while it starts, when it cannot yet allocate for us.
-  if (current_settings() == nullptr || std::strcmp(path, "/etc/malloc.conf") == 0) {
+  if (!has_private_files() || std::strcmp(path, "/etc/malloc.conf") == 0) {
     return NEXT(readlinkat)(folder, path, buffer, size);
   }
   return redirect(Use::read, path, folder, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)
@@ -140,7 +140,7 @@ HOOK(char*, realpath, const char* path, char* buffer) {
     const auto next =
         reinterpret_cast<decltype(&hook_realpath)>(dlvsym(RTLD_NEXT, "realpath", "GLIBC_2.3"));
     char* resolved = next(actual, buffer);
-    if (resolved != nullptr && current_settings() != nullptr) {
+    if (resolved != nullptr && has_private_files()) {
       // The path that the script sees is never the longer one.
       const std::string seen = as_seen(resolved);
       std::memcpy(resolved, seen.c_str(), seen.size() + 1);

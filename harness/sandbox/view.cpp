@@ -2,6 +2,7 @@
 
 #include "harness/sandbox/copies.h"
 #include "harness/sandbox/settings.h"
+#include "harness/sandbox/store.h"
 
 namespace amp_regress::sandbox {
 namespace {
@@ -17,7 +18,11 @@ Place failure(int error) {
 
 Place root() {
   Place place;
-  place.actual = current_settings()->copies;
+  if (has_private_files()) {
+    place.actual = slot_of("");
+  } else {
+    place.layer = Layer::real;
+  }
   place.type = S_IFDIR;
   return place;
 }
@@ -30,7 +35,11 @@ void step_into(Place& place, const std::string& name) {
     place = root();
     return;
   }
-  if (passes_through(place.seen)) {
+  if (place.seen == current_settings()->memory_copies) place.seen = shared_memory;
+  if (place.seen == shared_memory) {
+    place.layer = root().layer;
+    place.actual = has_private_files() ? slot_of(place.seen) : place.seen;
+  } else if (passes_through(place.seen)) {
     place.layer = Layer::passed_through;
     place.actual = place.seen;
   }
@@ -47,8 +56,12 @@ void step_into(Place& place, const std::string& name) {
       // If it is no placeholder, another process may just have replaced it with a copy.
       error = status_of(place.actual, status);
     }
-  } else if (place.layer == Layer::real && error == 0 && is_hidden(place.actual)) {
-    error = ENOENT;
+  }
+  if (error == 0 && place.layer == Layer::real && S_ISREG(status.st_mode) && has_private_files()) {
+    // The file may have been written under another name, or through a descriptor.
+    if (std::string copy = stored_path(place.actual, status); exists(copy)) {
+      place.actual = std::move(copy);
+    }
   }
   place.type = error == 0 ? status.st_mode & S_IFMT : 0;
   place.error = error == ENOENT ? 0 : error;
@@ -58,6 +71,11 @@ void step_into(Place& place, const std::string& name) {
 bool only_kernel_can_follow(const Place& link, const std::string& target) {
   struct stat status{};
   if (!is_within(link.seen, "/proc")) return false;
+  // What is already open for writing stays the same file, as /dev/stderr has to.
+  if (parent_of(link.seen).ends_with("/fd") && status_of(link.seen, status) == 0 &&
+      (status.st_mode & S_IWUSR) != 0) {
+    return true;
+  }
   return target.starts_with('/') ? status_of(target, status) != 0
                                  : target.find(':') != std::string::npos;
 }
@@ -112,8 +130,10 @@ Place locate(int folder, const char* path, LastLink last) {
 }
 
 std::string as_seen(const std::string& actual) {
-  const std::string& copies = current_settings()->copies;
-  return is_within(actual, copies) ? or_root(actual.substr(copies.size())) : actual;
+  const Settings& settings = *current_settings();
+  if (is_within(actual, settings.copies)) return or_root(actual.substr(settings.copies.size()));
+  if (!is_within(actual, settings.memory_copies)) return actual;
+  return std::string(shared_memory) + actual.substr(settings.memory_copies.size());
 }
 
 std::string actual_path_of(int descriptor) {
@@ -131,8 +151,8 @@ std::string actual_path_of(int descriptor) {
 
 void restore_identity(const std::string& actual, dev_t& device, ino_t& inode) {
   struct stat original{};
-  if (is_within(actual, current_settings()->copies) && status_of(as_seen(actual), original) == 0 &&
-      S_ISDIR(original.st_mode)) {
+  const std::string seen = as_seen(actual);
+  if (seen != actual && status_of(seen, original) == 0 && S_ISDIR(original.st_mode)) {
     device = original.st_dev;
     inode = original.st_ino;
   }
