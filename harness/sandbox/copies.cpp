@@ -98,7 +98,8 @@ int copy_entry(const std::string& slot, Contents contents) {
 
 int copy_ancestors(const std::string& seen) {
   const std::string slot = slot_of(seen);
-  std::size_t end = slot_of(is_within(seen, shared_memory) ? std::string(shared_memory) : "").size();
+  std::size_t end =
+      slot_of(is_within(seen, shared_memory) ? std::string(shared_memory) : "").size();
   for (end = slot.find('/', end); end != std::string::npos; end = slot.find('/', end + 1)) {
     const std::string folder = slot.substr(0, end);
     struct stat status{};

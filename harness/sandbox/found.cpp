@@ -12,7 +12,8 @@ int keep_file(const std::string& path, const struct stat& status, Loss loss) {
   const std::string slot = slot_of(path);
   if (origin_in(link_target(slot)) != path) return 0;
   const std::string stored = stored_path(path, status);
-  if (loss == Loss::name) kernel_call(SYS_linkat, AT_FDCWD, path.c_str(), AT_FDCWD, stored.c_str(), 0);
+  if (loss == Loss::name)
+    kernel_call(SYS_linkat, AT_FDCWD, path.c_str(), AT_FDCWD, stored.c_str(), 0);
   if (const int error = store_copy(path, stored, Contents::keep)) return error;
   const std::string placeholder = staging_path(slot);
   if (const int error = add_placeholder(stored, placeholder)) return error;

@@ -19,7 +19,8 @@ std::string error_stream() {
 
 /// Returns whether this call was the one that made the mark.
 bool make_mark(const std::string& name) {
-  return error_of(SYS_symlinkat, "made", AT_FDCWD, (current_settings()->scratch + name).c_str()) == 0;
+  return error_of(SYS_symlinkat, "made", AT_FDCWD, (current_settings()->scratch + name).c_str()) ==
+         0;
 }
 
 /// Whether a path is a new file in a temporary folder, or lies in one that mkdtemp made there.
@@ -36,7 +37,8 @@ bool is_temporary(const std::string& seen) {
 bool matters(const std::string& seen, Change change) {
   // A checkpoint is often written under such a name, and then renamed to the one to show.
   const std::string name = seen.substr(seen.rfind('/') + 1);
-  if (change == Change::creation && (name.starts_with('.') || name.starts_with("tmp"))) return false;
+  if (change == Change::creation && (name.starts_with('.') || name.starts_with("tmp")))
+    return false;
   return !passes_through(seen) && !is_bytecode(seen) && !is_temporary(seen);
 }
 
@@ -65,7 +67,8 @@ void say(std::string_view text) {
       continuations = 0;
     } else {
       line += text[i];
-      continuations = continues ? continuations - 1 : (byte >= 0xc0) + (byte >= 0xe0) + (byte >= 0xf0);
+      continuations =
+          continues ? continuations - 1 : (byte >= 0xc0) + (byte >= 0xe0) + (byte >= 0xf0);
     }
   }
   line += '\n';

@@ -29,7 +29,8 @@ struct [[gnu::packed]] PathBeneath {
 };
 
 std::vector<std::string> writable_paths(const Settings& settings) {
-  std::vector<std::string> paths{settings.scratch, settings.memory, settings.shared, "/proc", "/sys"};
+  std::vector<std::string> paths{settings.scratch, settings.memory, settings.shared, "/proc",
+                                 "/sys"};
   for (const Cache& cache : settings.caches) paths.push_back(cache.folder);
   // A rule covers all that lies below it, so one for /dev would cover /dev/shm.
   std::vector<std::string> devices;

@@ -48,7 +48,8 @@ Redirected own_name(const Place& place) {
   if (place.layer == Layer::passed_through) {
     // A cache's folder may have been copied, and then has to list the new entry too.
     if (place.type == 0 && !passes_through(parent_of(place.seen)) &&
-        locate(AT_FDCWD, or_root(parent_of(place.seen)).c_str(), LastLink::keep).layer == Layer::copied) {
+        locate(AT_FDCWD, or_root(parent_of(place.seen)).c_str(), LastLink::keep).layer ==
+            Layer::copied) {
       add_placeholder(place.seen, slot);
     }
     return {0, place.actual + slash};
@@ -206,7 +207,8 @@ Redirected redirect_descriptor(int descriptor) {
     return Redirected(nullptr);
   }
   // The script may have renamed or removed the file since it opened it.
-  if (S_ISREG(status.st_mode) && locate(AT_FDCWD, actual.c_str(), LastLink::keep).actual != actual) {
+  if (S_ISREG(status.st_mode) &&
+      locate(AT_FDCWD, actual.c_str(), LastLink::keep).actual != actual) {
     const std::string stored = stored_path(actual, status);
     const CopyLock lock;
     return {store_copy(actual, stored, Contents::keep), stored};

@@ -28,9 +28,8 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from amp_regress import _installation
 from amp_regress._rerun.settings import Settings, computing_on
-from amp_regress._script.sandbox import enter_sandbox, sandbox_environment
+from amp_regress._script.sandbox import Sandbox, join, preload
 from amp_regress._script.trial import Request, Result, run_trial
 
 _SLOW_IMPORTS = (
@@ -98,7 +97,6 @@ class RerunServer:
         self._scratch = Path(tempfile.mkdtemp(prefix="amp_regress_"))
         self._connections, theirs = zip(*(Pipe() for _ in range(lanes)), strict=True)
         descriptors = [each.fileno() for each in theirs]
-        library = _installation.built_file("libamp_regress_sandbox.so")
         start = (
             f"import sys; sys.path[:] = {list(surroundings.path)!r}; "
             f"from {__name__} import serve; serve({descriptors})"
@@ -110,7 +108,7 @@ class RerunServer:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", start],
                 cwd=surroundings.folder,
-                env={**surroundings.environment, **sandbox_environment(library)},
+                env={**surroundings.environment, **preload()},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -276,7 +274,8 @@ def _be_rank(job: Job, rank: int, folder: Path, port: int, connection: Connectio
             )
         if job.threads:
             torch.set_num_threads(job.threads)
-        enter_sandbox(folder, hide_newer_than_ns=job.hide_newer_than_ns)
+        os.environ.update(Sandbox(folder / "sandbox", folder, is_rerun=True).environment())
+        join()
         run_trial(job.requests[rank], folder / f"{rank}.result")
     except BaseException:
         traceback.print_exc()

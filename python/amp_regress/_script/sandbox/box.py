@@ -68,7 +68,7 @@ class Sandbox:
         folder: Holds the copies. It is made on demand.
         shared: The check's own folder, where files and Unix sockets are real.
         writes: Lets changes and requests reach the real world, and keeps each file as it was found.
-        start_from: A `writes` sandbox that has ended. This one sees the files as that one found them.
+        start_from: A `writes` sandbox that has ended. This one sees the files that it found.
         is_rerun: Refuses connections other than downloads, and says nothing.
     """
 
@@ -130,7 +130,7 @@ class Sandbox:
 
     def remove(self) -> None:
         settings = self._settings()
-        for folder in [*settings.get("memory", []), self.folder]:
+        for folder in [*settings.get("memory", []), str(self.folder)]:
             _remove_tree(Path(folder))
         caches.release(self.folder, [Path(each) for each in settings.get("made", [])])
 
@@ -164,14 +164,14 @@ class Sandbox:
         for name in "files", "identities", "sockets":
             (self._scratch / name).mkdir(parents=True, exist_ok=True)
         (memory / "files").mkdir(parents=True)
-        temporary = map(os.path.realpath, [tempfile.gettempdir(), "/tmp", "/var/tmp", SHARED_MEMORY])
+        temporary = [tempfile.gettempdir(), "/tmp", "/var/tmp", str(SHARED_MEMORY)]
         records = [
             ("scratch", str(self._scratch)),
             ("memory", str(memory)),
             ("shared", str(self.shared.resolve())),
             ("working_folder", str(Path.cwd())),
             ("bytecode", str(caches.user_cache() / "amp_regress/bytecode")),
-            *(("temporary", str(folder)) for folder in temporary),
+            *(("temporary", os.path.realpath(folder)) for folder in temporary),
             *([("writes", "")] if self.writes else []),
             *([("rerun", "")] if self.is_rerun else []),
             *self._take_over(memory),
@@ -180,12 +180,12 @@ class Sandbox:
         self._settings_file.write_bytes(journal.encode(records))
 
     def _take_over(self, memory: Path) -> list[tuple[str, str]]:
-        """The trees of a `writes` sandbox hold only folders and links, so they are quick to copy."""
+        """The trees of a `writes` sandbox are only folders and links, and quick to copy."""
         if self.start_from is None:
             return []
         if not self.start_from.writes:
             raise ValueError("start_from needs a sandbox with writes=True")
-        earlier = self.start_from._trees()
+        earlier = self.start_from._trees()  # noqa: SLF001
         pairs = {earlier.scratch: self._scratch, earlier.memory: memory}
         for theirs, ours in pairs.items():
             if (theirs / "root").is_dir() and not (theirs / "root").is_symlink():

@@ -58,7 +58,9 @@ class Trees:
 
     def _copy_of(self, origin: Path) -> Path | None:
         status = origin.stat()
-        name = "-".join(map(str, [status.st_dev, status.st_ino, *divmod(status.st_mtime_ns, 10**9)]))
+        name = "-".join(
+            map(str, [status.st_dev, status.st_ino, *divmod(status.st_mtime_ns, 10**9)])
+        )
         copies = (top / "files" / name for top in (self.scratch, self.memory))
         return next(filter(Path.exists, copies), None)
 
