@@ -5,6 +5,8 @@
 #include "harness/sandbox/copies.h"
 #include "harness/sandbox/journal.h"
 #include "harness/sandbox/landlock.h"
+#include "harness/sandbox/raw_calls.h"
+#include "harness/sandbox/uploads.h"
 #include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {
@@ -18,7 +20,8 @@ int confine() {
   return 0;
 }
 
-[[gnu::constructor]] void enter_at_start() {
+// glibc gives a library's constructors the arguments of main().
+[[gnu::constructor]] void enter_at_start(int count, char** arguments) {
   const char* variable = std::getenv(settings_variable);
   if (variable == nullptr || *variable == '\0') return;
   const bool is_first = std::string_view(variable).find('\n') == std::string_view::npos;
@@ -30,6 +33,8 @@ int confine() {
     _exit(126);
   }
   setenv(settings_variable, current_settings()->text.c_str(), 1);
+  catch_raw_calls();
+  if (has_private_files()) withhold_upload({arguments, static_cast<std::size_t>(count)});
 }
 
 }  // namespace
@@ -41,7 +46,9 @@ extern "C" [[gnu::visibility("default")]] int amp_regress_enter_sandbox(const ch
     std::string_view wanted = variable;
     return take_until('\n', entered) == take_until('\n', wanted) ? 0 : EBUSY;
   }
-  return adopt_settings(variable) ? confine() : ENOENT;
+  if (!adopt_settings(variable)) return ENOENT;
+  catch_raw_calls();
+  return confine();
 }
 
 }  // namespace amp_regress::sandbox

@@ -1,5 +1,6 @@
 // Hooks for listing folders and for the working directory.
 
+#include <glob.h>
 #include <dirent.h>
 
 #include <algorithm>
@@ -82,6 +83,20 @@ HOOK(int, scandir, const char* path, dirent*** entries, void* filter, void* orde
   });
 }
 HOOK_ALIAS(scandir64, scandir);
+
+// libc's own search would see only the real folders, but it can be given functions to use.
+HOOK(int, glob, const char* pattern, int flags, void* on_error, glob_t* found) {
+  if (has_private_files() && found != nullptr && (flags & GLOB_ALTDIRFUNC) == 0) {
+    flags |= GLOB_ALTDIRFUNC;
+    found->gl_opendir = [](const char* path) -> void* { return hook_opendir(path); };
+    found->gl_readdir = [](void* folder) { return hook_readdir(static_cast<DIR*>(folder)); };
+    found->gl_closedir = [](void* folder) { closedir(static_cast<DIR*>(folder)); };
+    found->gl_stat = stat;
+    found->gl_lstat = lstat;
+  }
+  return NEXT(glob)(pattern, flags, on_error, found);
+}
+HOOK_ALIAS(glob64, glob);
 
 HOOK(int, chdir, const char* path) {
   return redirect(Use::read, path).then([](const char* actual) { return NEXT(chdir)(actual); });

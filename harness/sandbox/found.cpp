@@ -63,6 +63,10 @@ int keep_place(const Place& place, Loss loss) {
 
 }  // namespace
 
+bool is_as_found(const Place& place) {
+  return copy_ancestors(place.seen) == 0 && origin_in(link_target(slot_of(place.seen))) == place.seen;
+}
+
 void keep_as_found(const Place& place, Loss loss) {
   if (place.error != 0 || place.layer == Layer::passed_through || is_bytecode(place.seen)) return;
   // A call that makes what is already there fails and changes nothing.

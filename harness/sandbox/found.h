@@ -11,4 +11,7 @@ enum class Loss { nothing, name, contents };
 
 void keep_as_found(const Place& place, Loss loss);
 
+/// Whether the command has neither made this file nor changed it.
+bool is_as_found(const Place& place);
+
 }  // namespace amp_regress::sandbox

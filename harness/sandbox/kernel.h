@@ -43,6 +43,11 @@ inline int fail(int error) {
   return -1;
 }
 
+inline void pause_briefly() {
+  constexpr timespec tenth_of_millisecond{0, 100'000};
+  kernel_call(SYS_nanosleep, &tenth_of_millisecond, nullptr);
+}
+
 /// Owns a file descriptor, which is negative if opening failed.
 class OpenFile {
  public:

@@ -2,6 +2,8 @@
 // first run's other connections are recorded. Each address that a process binds is noted in the
 // scratch folder, where the others look it up.
 
+
+#include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -13,12 +15,17 @@
 
 #include "harness/sandbox/hook.h"
 #include "harness/sandbox/redirect.h"
+#include "harness/sandbox/network.h"
+#include "harness/sandbox/journal.h"
 #include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {
 namespace {
 
 constexpr socklen_t name_offset = offsetof(sockaddr_un, sun_path);
+
+bool process_is_vouched_for = false;
+thread_local bool thread_is_vouched_for = false;
 
 bool is_internet(const sockaddr* address, socklen_t size) {
   return (address->sa_family == AF_INET || address->sa_family == AF_INET6) &&
@@ -50,11 +57,15 @@ void note(const std::string& key, const std::string& text = "bound") {
 
 bool is_noted(const std::string& key) { return !link_target(note_path(key)).empty(); }
 
-std::string port_key(int socket, const sockaddr* address) {
+int type_of(int socket) {
   int type = 0;
   socklen_t size = sizeof(type);
   getsockopt(socket, SOL_SOCKET, SO_TYPE, &type, &size);
-  return "port-" + std::to_string(type) + "-" + std::to_string(port_of(address));
+  return type;
+}
+
+std::string port_key(int type, int port) {
+  return "port-" + std::to_string(type) + "-" + std::to_string(port);
 }
 
 std::string name_key(const std::string& name) {
@@ -72,7 +83,7 @@ void note_own_address(int socket) {
   auto* address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof(storage);
   if (error_of(SYS_getsockname, socket, address, &size) != 0) return;
-  if (is_internet(address, size)) note(port_key(socket, address));
+  if (is_internet(address, size)) note(port_key(type_of(socket), port_of(address)));
   if (address->sa_family == AF_UNIX) note(name_key(unix_name(address, size)));
 }
 
@@ -86,9 +97,21 @@ bool is_this_machine(const sockaddr* address, socklen_t size) {
   return error_of(SYS_bind, probe.get(), &any_port, size) == 0;
 }
 
-bool may_reach_port(int socket, const sockaddr* address, socklen_t size) {
-  if (is_noted(port_key(socket, address)) && is_this_machine(address, size)) return true;
-  return !current_settings()->is_rerun;
+bool is_guarded_or_own(int socket, const sockaddr* address, socklen_t size) {
+  return process_is_vouched_for || thread_is_vouched_for ||
+         (is_noted(port_key(type_of(socket), port_of(address))) && is_this_machine(address, size));
+}
+
+/// A rank may connect before the command's server has its port, so the verdict looks at the note.
+void record_connection(const sockaddr* address, socklen_t size, const void* caller) {
+  std::array<char, NI_MAXHOST> host{};
+  getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  Dl_info library{};
+  dladdr(caller, &library);
+  const int port = port_of(address);
+  record("connection", std::string(host.data()) + " " + std::to_string(port) + " " +
+                           (is_this_machine(address, size) ? port_key(SOCK_STREAM, port) : "elsewhere") + " " +
+                           (library.dli_fname == nullptr ? "" : library.dli_fname));
 }
 
 /// An address holds 107 characters, which the path of a copy may exceed. It is therefore named by
@@ -113,7 +136,8 @@ auto if_reachable(int socket, const sockaddr* address, socklen_t size, Call call
     return call(address, size);
   }
   if (is_internet(address, size)) {
-    return may_reach_port(socket, address, size) ? call(address, size) : fail(ECONNREFUSED);
+    const bool may_reach = !current_settings()->is_rerun || is_guarded_or_own(socket, address, size);
+    return may_reach ? call(address, size) : fail(ECONNREFUSED);
   }
   const Settings& settings = *current_settings();
   const std::string name = unix_name(address, size);
@@ -130,6 +154,21 @@ auto if_reachable(int socket, const sockaddr* address, socklen_t size, Call call
 }
 
 }  // namespace
+
+void vouch_for_process() { process_is_vouched_for = true; }
+
+void amp_regress_vouch(int vouches) { thread_is_vouched_for = vouches != 0; }
+
+int amp_regress_is_own_server(const char* host, int port) {
+  addrinfo* found = nullptr;
+  if (!is_noted(port_key(SOCK_STREAM, port)) || getaddrinfo(host, nullptr, nullptr, &found) != 0) return 0;
+  bool is_own = false;
+  for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
+    is_own = is_own || is_this_machine(each->ai_addr, each->ai_addrlen);
+  }
+  freeaddrinfo(found);
+  return is_own ? 1 : 0;
+}
 
 HOOK(int, bind, int socket, const sockaddr* address, socklen_t size) {
   const auto bind_to = [&](const sockaddr* to, socklen_t to_size) {
@@ -177,9 +216,16 @@ HOOK(int, getsockname, int socket, sockaddr* address, socklen_t* size) {
 }
 
 HOOK(int, connect, int socket, const sockaddr* address, socklen_t size) {
-  return if_reachable(socket, address, size, [&](const sockaddr* to, socklen_t to_size) {
+  const int result = if_reachable(socket, address, size, [&](const sockaddr* to, socklen_t to_size) {
     return NEXT(connect)(socket, to, to_size);
   });
+  const int error = errno;
+  if ((result == 0 || error == EINPROGRESS) && has_private_files() && is_internet(address, size) &&
+      type_of(socket) == SOCK_STREAM && !is_guarded_or_own(socket, address, size)) {
+    record_connection(address, size, __builtin_return_address(0));
+  }
+  errno = error;
+  return result;
 }
 
 HOOK(ssize_t, sendto, int socket, const void* data, size_t data_size, int flags,

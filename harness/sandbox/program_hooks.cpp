@@ -7,6 +7,8 @@
 
 #include "harness/sandbox/hook.h"
 #include "harness/sandbox/redirect.h"
+#include "harness/sandbox/programs.h"
+#include "harness/sandbox/raw_calls.h"
 #include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {
@@ -50,18 +52,6 @@ class ChildEnvironment {
   std::vector<char*> variables_;
 };
 
-/// A real program keeps the path that it was called by, because scripts look beside their $0.
-Redirected redirect_program(const char* path) {
-  Redirected program = redirect(Use::read, path);
-  if (program.error() != 0 || program.path() == path) return program;
-  struct stat wanted{};
-  struct stat found{};
-  const bool is_same = status_of(program.path(), wanted) == 0 &&
-                       error_of(SYS_newfstatat, AT_FDCWD, path, &found, 0) == 0 &&
-                       wanted.st_dev == found.st_dev && wanted.st_ino == found.st_ino;
-  return is_same ? Redirected(path) : program;
-}
-
 /// A name without a slash is left for libc to search for.
 Redirected redirect_unless_searched(const char* name) {
   const bool is_path = name != nullptr && std::strchr(name, '/') != nullptr;
@@ -70,6 +60,7 @@ Redirected redirect_unless_searched(const char* name) {
 
 [[gnu::noinline]] const char* library_path(const char* name) {
   const Redirected library = redirect_unless_searched(name);
+  expect_new_code();
   // A failure is left to the loader, which expands $ORIGIN and sets the message of dlerror().
   if (library.error() != 0 || library.path() == name) return name;
   thread_local std::array<char, PATH_MAX> path;
@@ -80,18 +71,18 @@ Redirected redirect_unless_searched(const char* name) {
 }  // namespace
 
 HOOK(int, execve, const char* path, char* const* arguments, char* const* variables) {
-  return redirect_program(path).then([&](const char* actual) {
-    return NEXT(execve)(actual, arguments, ChildEnvironment(variables).get());
-  });
+  const Launch launch(path, arguments, Search::no);
+  if (launch.error() != 0) return fail(launch.error());
+  return NEXT(execve)(launch.path(), launch.arguments(), ChildEnvironment(variables).get());
 }
 HOOK(int, execv, const char* path, char* const* arguments) {
   return hook_execve(path, arguments, environ);
 }
 
 HOOK(int, execvpe, const char* name, char* const* arguments, char* const* variables) {
-  return redirect_unless_searched(name).then([&](const char* actual) {
-    return NEXT(execvpe)(actual, arguments, ChildEnvironment(variables).get());
-  });
+  const Launch launch(name, arguments, Search::in_path);
+  if (launch.error() != 0) return fail(launch.error());
+  return NEXT(execvpe)(launch.path(), launch.arguments(), ChildEnvironment(variables).get());
 }
 HOOK(int, execvp, const char* name, char* const* arguments) {
   return hook_execvpe(name, arguments, environ);
@@ -103,17 +94,17 @@ HOOK(int, fexecve, int descriptor, char* const* arguments, char* const* variable
 
 HOOK(int, posix_spawn, pid_t* child, const char* path, const posix_spawn_file_actions_t* actions,
      const posix_spawnattr_t* attributes, char* const* arguments, char* const* variables) {
-  const Redirected program = redirect_program(path);
+  const Launch program(path, arguments, Search::no);
   if (program.error() != 0) return program.error();
-  return NEXT(posix_spawn)(child, program.path(), actions, attributes, arguments,
+  return NEXT(posix_spawn)(child, program.path(), actions, attributes, program.arguments(),
                            ChildEnvironment(variables).get());
 }
 
 HOOK(int, posix_spawnp, pid_t* child, const char* name, const posix_spawn_file_actions_t* actions,
      const posix_spawnattr_t* attributes, char* const* arguments, char* const* variables) {
-  const Redirected program = redirect_unless_searched(name);
+  const Launch program(name, arguments, Search::in_path);
   if (program.error() != 0) return program.error();
-  return NEXT(posix_spawnp)(child, program.path(), actions, attributes, arguments,
+  return NEXT(posix_spawnp)(child, program.path(), actions, attributes, program.arguments(),
                             ChildEnvironment(variables).get());
 }
 

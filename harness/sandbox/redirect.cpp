@@ -5,6 +5,8 @@
 #include "harness/sandbox/copies.h"
 #include "harness/sandbox/found.h"
 #include "harness/sandbox/journal.h"
+#include "harness/sandbox/late_copies.h"
+#include "harness/sandbox/raw_calls.h"
 #include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {
@@ -20,7 +22,11 @@ bool is_kernel_setting(std::string_view path) {
           path.find("/root") == std::string_view::npos);
 }
 
-bool is_outside(const char* path) { return path == nullptr || current_settings() == nullptr; }
+bool is_outside(const char* path) {
+  if (path == nullptr || current_settings() == nullptr) return true;
+  look_at_new_code();
+  return false;
+}
 
 int error_unless_present(const Place& place) {
   if (place.error != 0) return place.error;
@@ -76,14 +82,18 @@ Redirected for_removing(const Place& place) {
 Redirected own_entry(const Place& place, Contents contents = Contents::keep) {
   if (place.layer != Layer::real) return {0, place.actual};
   if (const int error = copy_ancestors(place.seen)) return refuse(error);
-  return {copy_entry(slot_of(place.seen), contents), slot_of(place.seen)};
+  if (const int error = copy_entry(slot_of(place.seen), contents)) return refuse(error);
+  if (place.type == S_IFREG && place.size > large_size) publish_copies();
+  return {0, slot_of(place.seen)};
 }
 
-Redirected for_writing(const Place& place, Contents contents) {
+Redirected for_writing(const Place& place, int flags) {
   if (place.layer == Layer::passed_through || place.type != S_IFREG) return {0, place.actual};
   if (const int error = write_error(place.actual)) return refuse(error);
-  announce(place.seen, Change::write);
-  return own_entry(place, contents);
+  const bool truncates = (flags & O_TRUNC) != 0;
+  // A file that is opened for reading too may never be written.
+  if (truncates || (flags & O_ACCMODE) == O_WRONLY) announce(place.seen, Change::write);
+  return own_entry(place, truncates ? Contents::discard : Contents::keep);
 }
 
 Redirected for_removing_folder(const Place& place) {
@@ -135,7 +145,7 @@ Redirected after_keeping(Loss loss, const char* path, int folder, LastLink last)
 }  // namespace
 
 Redirected redirect(Use use, const char* path, int folder, int flags) {
-  if (is_outside(path) || (use == Use::read && is_kernel_setting(path))) return Redirected(path);
+  if ((use == Use::read && path != nullptr && is_kernel_setting(path)) || is_outside(path)) return Redirected(path);
   if (use == Use::read && !has_private_files()) return Redirected(path);
   if (*path == '\0' && (flags & AT_EMPTY_PATH) != 0) {
     if (use == Use::read) return Redirected(path);
@@ -167,10 +177,10 @@ Redirected redirect(Use use, const char* path, int folder, int flags) {
 }
 
 Redirected redirect_open(const char* path, int folder, int flags) {
-  if (is_outside(path)) return Redirected(path);
   if ((flags & O_PATH) != 0 || (flags & (O_ACCMODE | O_CREAT | O_TRUNC)) == O_RDONLY) {
     return redirect(Use::read, path, folder, (flags & O_NOFOLLOW) != 0 ? AT_SYMLINK_NOFOLLOW : 0);
   }
+  if (is_outside(path)) return Redirected(path);
   if ((flags & O_TMPFILE) == O_TMPFILE) return redirect(Use::change_attributes, path, folder);
 
   const bool creates = (flags & O_CREAT) != 0;
@@ -191,7 +201,18 @@ Redirected redirect_open(const char* path, int folder, int flags) {
     if (must_be_new) return refuse(EEXIST);
   }
   if (const int error = error_unless_present(place)) return refuse(error);
-  return for_writing(place, (flags & O_TRUNC) != 0 ? Contents::discard : Contents::keep);
+  return for_writing(place, flags);
+}
+
+std::string path_to_open_late(const char* path, int folder, int flags) {
+  if ((flags & (O_ACCMODE | O_TRUNC | O_EXCL | O_PATH | O_DIRECTORY)) != O_RDWR || is_outside(path)) return "";
+  const Place place = locate(folder, path, (flags & O_NOFOLLOW) != 0 ? LastLink::keep : LastLink::follow);
+  if (error_unless_present(place) != 0 || place.layer != Layer::real || place.type != S_IFREG ||
+      place.size <= large_size || write_error(place.actual) != 0) {
+    return "";
+  }
+  const bool is_original = has_private_files() ? !is_in_scratch(place.actual) : is_as_found(place);
+  return is_original ? place.actual : "";
 }
 
 Redirected redirect_descriptor(int descriptor) {
@@ -210,8 +231,9 @@ Redirected redirect_descriptor(int descriptor) {
   if (S_ISREG(status.st_mode) &&
       locate(AT_FDCWD, actual.c_str(), LastLink::keep).actual != actual) {
     const std::string stored = stored_path(actual, status);
-    const CopyLock lock;
-    return {store_copy(actual, stored, Contents::keep), stored};
+    if (const CopyLock lock; const int error = store_copy(actual, stored, Contents::keep)) return refuse(error);
+    if (status.st_size > large_size) publish_copies();
+    return {0, stored};
   }
   return redirect(Use::change_attributes, actual.c_str(), AT_FDCWD, AT_SYMLINK_NOFOLLOW);
 }

@@ -45,6 +45,9 @@ Redirected redirect(Use use, const char* path, int folder = AT_FDCWD, int flags 
 /// `flags` are those of open().
 Redirected redirect_open(const char* path, int folder, int flags);
 
+/// Returns the real path of the file if this call should get a late descriptor, or else nothing.
+std::string path_to_open_late(const char* path, int folder, int flags);
+
 /// A descriptor that is open for reading is enough to change a real file's attributes. For such a
 /// descriptor this returns the path of a copy, and for any other a null path.
 Redirected redirect_descriptor(int descriptor);

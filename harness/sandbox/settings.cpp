@@ -69,10 +69,13 @@ bool adopt_settings(std::string_view variable) {
 bool passes_through(std::string_view path) {
   const Settings& settings = *current_settings();
   return (is_within(path, "/dev") && !is_within(path, shared_memory)) || is_within(path, "/proc") ||
-         is_within(path, "/sys") || is_within(path, settings.scratch) ||
-         is_within(path, settings.memory) || is_within(path, settings.shared) ||
+         is_within(path, "/sys") || is_in_scratch(path) || is_within(path, settings.shared) ||
          std::ranges::any_of(settings.caches,
                              [&](const Cache& cache) { return is_in_cache(path, cache); });
+}
+
+bool is_in_scratch(std::string_view path) {
+  return is_within(path, current_settings()->scratch) || is_within(path, current_settings()->memory);
 }
 
 bool is_kept_original(std::string_view path) {

@@ -52,6 +52,8 @@ inline bool has_private_files() {
 /// Whether the sandbox leaves changes to this canonical path alone.
 bool passes_through(std::string_view path);
 
+bool is_in_scratch(std::string_view path);
+
 /// Whether this is a file that the earlier sandbox put aside.
 bool is_kept_original(std::string_view path);
 

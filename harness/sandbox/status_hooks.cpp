@@ -9,6 +9,7 @@
 
 #include "harness/sandbox/hook.h"
 #include "harness/sandbox/redirect.h"
+#include "harness/sandbox/store.h"
 #include "harness/sandbox/settings.h"
 
 /// Defines a hook whose `path` is redirected and whose other arguments are passed on.
@@ -24,10 +25,15 @@
 namespace amp_regress::sandbox {
 namespace {
 
-void identify_folder(int folder, const char* actual, dev_t& device, ino_t& inode) {
+template <typename Count>
+void identify(int folder, const char* actual, mode_t mode, dev_t& device, ino_t& inode, Count& links) {
   if (!has_private_files()) return;
+  const int error = errno;
   const bool has_path = actual != nullptr && *actual != '\0';
-  restore_identity(has_path ? actual : actual_path_of(folder), device, inode);
+  if (S_ISDIR(mode)) restore_identity(has_path ? actual : actual_path_of(folder), device, inode);
+  // The store's own link to a copy does not count.
+  if (S_ISREG(mode) && (!has_path || is_in_scratch(actual)) && restore_file_identity(device, inode) && links > 1) --links;
+  errno = error;
 }
 
 }  // namespace
@@ -37,7 +43,7 @@ void identify_folder(int folder, const char* actual, dev_t& device, ino_t& inode
 HOOK(int, fstatat, int folder, const char* path, struct stat* status, int flags) {
   return redirect(Use::read, path, folder, flags).then([&](const char* actual) {
     if (kernel_call(SYS_newfstatat, folder, actual, status, flags) != 0) return -1;
-    if (S_ISDIR(status->st_mode)) identify_folder(folder, actual, status->st_dev, status->st_ino);
+    identify(folder, actual, status->st_mode, status->st_dev, status->st_ino, status->st_nlink);
     return 0;
   });
 }
@@ -77,10 +83,9 @@ HOOK_ALIAS(__fxstat64, __fxstat);
 HOOK(int, statx, int folder, const char* path, int flags, unsigned mask, struct statx* status) {
   return redirect(Use::read, path, folder, flags).then([&](const char* actual) {
     if (NEXT(statx)(folder, actual, flags, mask, status) != 0) return -1;
-    if (!S_ISDIR(status->stx_mode)) return 0;
     dev_t device = makedev(status->stx_dev_major, status->stx_dev_minor);
     ino_t inode = status->stx_ino;
-    identify_folder(folder, actual, device, inode);
+    identify(folder, actual, status->stx_mode, device, inode, status->stx_nlink);
     status->stx_dev_major = major(device);
     status->stx_dev_minor = minor(device);
     status->stx_ino = inode;

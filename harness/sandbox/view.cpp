@@ -64,6 +64,7 @@ void step_into(Place& place, const std::string& name) {
     }
   }
   place.type = error == 0 ? status.st_mode & S_IFMT : 0;
+  place.size = error == 0 ? status.st_size : 0;
   place.error = error == ENOENT ? 0 : error;
 }
 

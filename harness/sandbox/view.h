@@ -23,6 +23,7 @@ struct Place {
   Layer layer = Layer::copied;
   /// The S_IFMT bits, or zero if the entry is absent.
   mode_t type = 0;
+  off_t size = 0;
   bool ends_in_slash = false;
   bool ends_in_dots = false;
 };

@@ -10,24 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from amp_regress import _installation
-from amp_regress._script.sandbox import caches, journal, weaknesses
+from amp_regress._script.sandbox import caches, journal, trackers, wording
 from amp_regress._script.sandbox.tree import SHARED_MEMORY, Trees
 
 LIBRARY = "libamp_regress_sandbox.so"
 
 # A checkpoint of a model with a few billion parameters, and of its optimiser, fits in this.
 _ENOUGH_ROOM = 50 << 30
-
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "WANDB_ERROR_REPORTING": "false",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "offline",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "disabled",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-}
 
 
 def preload() -> dict[str, str]:
@@ -89,7 +78,7 @@ class Sandbox:
         if self.is_rerun:
             # Reruns that go on side by side would lock each other out of the same real file.
             variables["HDF5_USE_FILE_LOCKING"] = "FALSE"
-        return variables if self.writes else variables | _TRACKERS_OFF
+        return variables if self.writes else variables | trackers.SWITCHES
 
     def changes(self) -> Changes:
         """What was kept from the real world, which with `writes` is nothing."""
@@ -97,7 +86,7 @@ class Sandbox:
             return Changes([], [], [])
         trees, records = self._trees(), self._records()
         removed = trees.removed([Path(each) for each in records.get("removed", [])])
-        return Changes(list(trees.written()), removed, records.get("withheld", []))
+        return Changes(list(trees.written()), removed, wording.withheld(records))
 
     def keep(self, out: Path) -> None:
         """Puts the written files under `out`, once the command has ended.
@@ -126,7 +115,7 @@ class Sandbox:
 
     def weaknesses(self) -> list[str]:
         """Sentences for the verdict about where the protection was not full."""
-        return weaknesses.describe(self._records())
+        return wording.describe(self._records(), self._scratch, writes=self.writes)
 
     def remove(self) -> None:
         settings = self._settings()
@@ -151,7 +140,8 @@ class Sandbox:
     def _trees(self) -> Trees:
         settings = self._settings()
         temporary = [Path(each) for each in settings["temporary"]]
-        return Trees(self._scratch, Path(settings["memory"][0]), temporary)
+        earlier = [Path(each) for each in settings.get("earlier", [])]
+        return Trees(self._scratch, Path(settings["memory"][0]), temporary, earlier)
 
     def _set_up(self) -> None:
         if "\n" in str(self._settings_file):

@@ -1,8 +1,27 @@
 """What each Python process of a command does as it starts."""
 
+import importlib
 import os
 
-from amp_regress._script.sandbox import journal
+from amp_regress._script.imports import Callback, after_import
+from amp_regress._script.sandbox import bytecode, journal
+
+# For each module that may reach a server, the module and the function here that guard it.
+_GUARDS = {
+    "aiohttp.connector": "http_clients.guard_aiohttp",
+    "http.client": "http_clients.guard_http_client",
+    "httpx": "http_clients.guard_httpx",
+    "httpx2": "http_clients.guard_httpx",
+    "pip._vendor.urllib3.connectionpool": "http_clients.guard_urllib3",
+    "urllib3.connectionpool": "http_clients.guard_urllib3",
+    "hf_xet": "hub.guard_xet",
+    "huggingface_hub.constants": "hub.guard_constants",
+    "huggingface_hub.hf_api": "hub.guard_api",
+    "comet_ml": "trackers.record_use",
+    "neptune": "trackers.record_use",
+    "swanlab": "trackers.record_use",
+    "wandb": "trackers.guard_wandb",
+}
 
 
 def join() -> None:
@@ -19,11 +38,21 @@ def join() -> None:
     if journal.settings:
         return
     journal.settings.update(journal.read(file))
+    if "writes" in journal.settings:
+        return
+    # A rerun may compile edited sources, whose bytecode must not last.
+    bytecode.keep_in(journal.settings["bytecode"][0], may_write="rerun" not in journal.settings)
+    for name, guard in _GUARDS.items():
+        after_import(name, _loaded_late(guard))
+
+
+def _loaded_late(guard: str) -> Callback:
+    file, _, function = guard.partition(".")
+    return lambda module: getattr(importlib.import_module(f"{__package__}.{file}"), function)(module)
 
 
 def _enter(file: str) -> None:
     import ctypes
-    import importlib
 
     try:
         enter = ctypes.CDLL(None).amp_regress_enter_sandbox

@@ -29,8 +29,12 @@ def read(path: str | os.PathLike[str]) -> dict[str, list[str]]:
 
 # Those of the sandbox that this process has joined.
 settings: dict[str, list[str]] = {}
+_withheld: set[str] = set()
 
 
-def record(kind: str, text: str) -> None:
-    with open(f"{settings['scratch'][0]}/journal", "ab", buffering=0) as file:  # noqa: PTH123
-        file.write(encode([(kind, text)]))
+def withhold(what: str) -> None:
+    """Records an upload that this process did not make, or a tracker that it did not reach."""
+    if what not in _withheld:
+        _withheld.add(what)
+        with open(f"{settings['scratch'][0]}/journal", "ab", buffering=0) as file:  # noqa: PTH123
+            file.write(encode([("withheld", what)]))

@@ -17,6 +17,8 @@ class Trees:
     scratch: Path
     memory: Path
     temporary_folders: list[Path]
+    # Where the sandbox that this one starts from keeps the files that it found.
+    earlier: list[Path]
 
     def written(self) -> dict[Path, Path]:
         """Maps each file that the command left other than it found it to what holds its data."""
@@ -51,8 +53,9 @@ class Trees:
             yield from self._written_in(path / name, slot / name)
         if target.startswith(_PLACEHOLDER_MARK):
             origin = Path(target.removeprefix(_PLACEHOLDER_MARK))
-            if origin.is_file():
-                yield path, self._copy_of(origin) or origin
+            is_kept = any(map(origin.is_relative_to, self.earlier))
+            if origin.is_file() and ((copy := self._copy_of(origin)) or not is_kept):
+                yield path, copy or origin
         elif (target or stat.S_ISREG(status.st_mode)) and not _is_as_found(path, slot):
             yield path, slot
 
