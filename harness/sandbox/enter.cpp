@@ -6,8 +6,8 @@
 #include "harness/sandbox/journal.h"
 #include "harness/sandbox/landlock.h"
 #include "harness/sandbox/raw_calls.h"
-#include "harness/sandbox/uploads.h"
 #include "harness/sandbox/settings.h"
+#include "harness/sandbox/uploads.h"
 
 namespace amp_regress::sandbox {
 namespace {

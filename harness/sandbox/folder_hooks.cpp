@@ -1,7 +1,7 @@
 // Hooks for listing folders and for the working directory.
 
-#include <glob.h>
 #include <dirent.h>
+#include <glob.h>
 
 #include <algorithm>
 #include <cstdlib>

@@ -64,7 +64,8 @@ int keep_place(const Place& place, Loss loss) {
 }  // namespace
 
 bool is_as_found(const Place& place) {
-  return copy_ancestors(place.seen) == 0 && origin_in(link_target(slot_of(place.seen))) == place.seen;
+  return copy_ancestors(place.seen) == 0 &&
+         origin_in(link_target(slot_of(place.seen))) == place.seen;
 }
 
 void keep_as_found(const Place& place, Loss loss) {

@@ -2,7 +2,6 @@
 // first run's other connections are recorded. Each address that a process binds is noted in the
 // scratch folder, where the others look it up.
 
-
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -14,9 +13,9 @@
 #include <functional>
 
 #include "harness/sandbox/hook.h"
-#include "harness/sandbox/redirect.h"
-#include "harness/sandbox/network.h"
 #include "harness/sandbox/journal.h"
+#include "harness/sandbox/network.h"
+#include "harness/sandbox/redirect.h"
 #include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {
@@ -109,9 +108,10 @@ void record_connection(const sockaddr* address, socklen_t size, const void* call
   Dl_info library{};
   dladdr(caller, &library);
   const int port = port_of(address);
-  record("connection", std::string(host.data()) + " " + std::to_string(port) + " " +
-                           (is_this_machine(address, size) ? port_key(SOCK_STREAM, port) : "elsewhere") + " " +
-                           (library.dli_fname == nullptr ? "" : library.dli_fname));
+  record("connection",
+         std::string(host.data()) + " " + std::to_string(port) + " " +
+             (is_this_machine(address, size) ? port_key(SOCK_STREAM, port) : "elsewhere") + " " +
+             (library.dli_fname == nullptr ? "" : library.dli_fname));
 }
 
 /// An address holds 107 characters, which the path of a copy may exceed. It is therefore named by
@@ -136,7 +136,8 @@ auto if_reachable(int socket, const sockaddr* address, socklen_t size, Call call
     return call(address, size);
   }
   if (is_internet(address, size)) {
-    const bool may_reach = !current_settings()->is_rerun || is_guarded_or_own(socket, address, size);
+    const bool may_reach =
+        !current_settings()->is_rerun || is_guarded_or_own(socket, address, size);
     return may_reach ? call(address, size) : fail(ECONNREFUSED);
   }
   const Settings& settings = *current_settings();
@@ -161,7 +162,8 @@ void amp_regress_vouch(int vouches) { thread_is_vouched_for = vouches != 0; }
 
 int amp_regress_is_own_server(const char* host, int port) {
   addrinfo* found = nullptr;
-  if (!is_noted(port_key(SOCK_STREAM, port)) || getaddrinfo(host, nullptr, nullptr, &found) != 0) return 0;
+  if (!is_noted(port_key(SOCK_STREAM, port)) || getaddrinfo(host, nullptr, nullptr, &found) != 0)
+    return 0;
   bool is_own = false;
   for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
     is_own = is_own || is_this_machine(each->ai_addr, each->ai_addrlen);
@@ -216,9 +218,9 @@ HOOK(int, getsockname, int socket, sockaddr* address, socklen_t* size) {
 }
 
 HOOK(int, connect, int socket, const sockaddr* address, socklen_t size) {
-  const int result = if_reachable(socket, address, size, [&](const sockaddr* to, socklen_t to_size) {
-    return NEXT(connect)(socket, to, to_size);
-  });
+  const int result = if_reachable(
+      socket, address, size,
+      [&](const sockaddr* to, socklen_t to_size) { return NEXT(connect)(socket, to, to_size); });
   const int error = errno;
   if ((result == 0 || error == EINPROGRESS) && has_private_files() && is_internet(address, size) &&
       type_of(socket) == SOCK_STREAM && !is_guarded_or_own(socket, address, size)) {

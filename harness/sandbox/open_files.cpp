@@ -35,7 +35,8 @@ void lock_again(const Descriptor& descriptor) {
     struct flock range{};
     range.l_type = F_RDLCK;
     range.l_start = static_cast<off_t>(number_in(words[6]));
-    if (words[7] != "EOF") range.l_len = static_cast<off_t>(number_in(words[7])) - range.l_start + 1;
+    if (words[7] != "EOF")
+      range.l_len = static_cast<off_t>(number_in(words[7])) - range.l_start + 1;
     kernel_call(SYS_fcntl, descriptor.number, words[1] == "POSIX" ? F_SETLK : F_OFD_SETLK, &range);
   }
 }
@@ -62,7 +63,8 @@ SwapLock::~SwapLock() {
 }
 
 void SwapLock::switch_on() {
-  if (!swap_lock_is_on.exchange(true)) pthread_atfork(nullptr, nullptr, [] { swapping_thread = 0; });
+  if (!swap_lock_is_on.exchange(true))
+    pthread_atfork(nullptr, nullptr, [] { swapping_thread = 0; });
 }
 
 bool SwapLock::is_on() { return swap_lock_is_on; }
@@ -106,10 +108,12 @@ void reopen(const std::vector<Reopening>& reopenings) {
     const OpenFile replacement(reopenings[i].target,
                                (flags & ~O_NOFOLLOW) | (is_late(number) ? O_RDWR : O_RDONLY));
     if (replacement.get() < 0) continue;
-    kernel_call(SYS_lseek, replacement.get(), kernel_call(SYS_lseek, number, 0, SEEK_CUR), SEEK_SET);
+    kernel_call(SYS_lseek, replacement.get(), kernel_call(SYS_lseek, number, 0, SEEK_CUR),
+                SEEK_SET);
     for (std::size_t j = i + 1; j < reopenings.size(); ++j) {
       const int other = reopenings[j].descriptor.number;
-      if (is_done[j] || kernel_call(SYS_kcmp, process, process, KCMP_FILE, number, other) != 0) continue;
+      if (is_done[j] || kernel_call(SYS_kcmp, process, process, KCMP_FILE, number, other) != 0)
+        continue;
       replace_descriptor(other, replacement.get());
       is_done[j] = true;
     }
@@ -146,7 +150,8 @@ void remap(const Mapping& mapping, const std::string& target, bool is_writable) 
               mapping.offset);
 }
 
-void* map(void* address, std::size_t size, int protection, int flags, int descriptor, off_t offset) {
+void* map(void* address, std::size_t size, int protection, int flags, int descriptor,
+          off_t offset) {
   const long result = kernel_call(SYS_mmap, address, size, protection, flags, descriptor, offset);
   return reinterpret_cast<void*>(result);  // NOLINT(performance-no-int-to-ptr)
 }

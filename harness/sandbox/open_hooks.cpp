@@ -9,8 +9,8 @@
 #include <cstring>
 
 #include "harness/sandbox/hook.h"
-#include "harness/sandbox/redirect.h"
 #include "harness/sandbox/late_copies.h"
+#include "harness/sandbox/redirect.h"
 #include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {
@@ -47,7 +47,8 @@ HOOK(int, openat, int folder, const char* path, int flags, ...) {
   va_start(rest, flags);
   const mode_t mode = takes_mode(flags) ? va_arg(rest, mode_t) : 0;
   va_end(rest);
-  if (const std::string late = path_to_open_late(path, folder, flags); !late.empty()) return open_late(late, flags);
+  if (const std::string late = path_to_open_late(path, folder, flags); !late.empty())
+    return open_late(late, flags);
   return redirect_open(path, folder, flags).then([&](const char* actual) {
     return NEXT(openat)(folder, actual, flags, mode);
   });

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "harness/sandbox/hook.h"
-#include "harness/sandbox/redirect.h"
 #include "harness/sandbox/programs.h"
 #include "harness/sandbox/raw_calls.h"
+#include "harness/sandbox/redirect.h"
 #include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {

@@ -1,7 +1,7 @@
 #include "harness/sandbox/programs.h"
 
-#include <algorithm>
 #include <elf.h>
+#include <algorithm>
 
 #include <cstdlib>
 #include <cstring>
@@ -14,7 +14,9 @@ namespace {
 
 std::string_view trimmed(std::string_view text) {
   const std::size_t start = text.find_first_not_of(" \t");
-  return start == std::string_view::npos ? "" : text.substr(start, text.find_last_not_of(" \t") + 1 - start);
+  return start == std::string_view::npos
+             ? ""
+             : text.substr(start, text.find_last_not_of(" \t") + 1 - start);
 }
 
 /// Returns the name as it is if no folder has the program, so that libc reports the failure.
@@ -24,7 +26,8 @@ std::string search_path(const char* name) {
     const std::string_view folder = take_until(':', rest);
     std::string path = std::string(folder.empty() ? "." : folder) + "/" + name;
     const Place place = locate(AT_FDCWD, path.c_str(), LastLink::follow);
-    if (place.type == S_IFREG && error_of(SYS_faccessat, AT_FDCWD, place.actual.c_str(), X_OK) == 0) {
+    if (place.type == S_IFREG &&
+        error_of(SYS_faccessat, AT_FDCWD, place.actual.c_str(), X_OK) == 0) {
       return path;
     }
   }
@@ -84,7 +87,9 @@ void Launch::use_interpreter(std::string_view line) {
   interpreter_ = line.substr(0, end);
   const Redirected interpreter = redirect_program(interpreter_.c_str());
   // The kernel would show a private script the path of its copy.
-  if (interpreter.error() != 0 || (interpreter.path() == interpreter_.c_str() && path() == name_.c_str())) return;
+  if (interpreter.error() != 0 ||
+      (interpreter.path() == interpreter_.c_str() && path() == name_.c_str()))
+    return;
   program_ = interpreter;
   option_ = trimmed(line.substr(end));
   arguments_.push_back(interpreter_.data());

@@ -62,7 +62,10 @@ struct RawCall {
   long (*make)(const Words&);
 };
 
-#define RAW_CALL(name, call) RawCall{SYS_##name, [](const Words& w) -> long { return call; }}
+#define RAW_CALL(name, call)                                \
+  RawCall {                                                 \
+    SYS_##name, [](const Words& w) -> long { return call; } \
+  }
 
 // The functions that have libc's names are our hooks.
 constexpr std::array raw_calls{
@@ -117,8 +120,12 @@ void on_trap(int, siginfo_t* info, void* context) {
   const int error = errno;
   errno = ENOSYS;
   const long result = call == nullptr ? -1
-                                      : call->make({{{registers[REG_RDI]}, {registers[REG_RSI]}, {registers[REG_RDX]},
-                                                     {registers[REG_R10]}, {registers[REG_R8]}, {registers[REG_R9]}}});
+                                      : call->make({{{registers[REG_RDI]},
+                                                     {registers[REG_RSI]},
+                                                     {registers[REG_RDX]},
+                                                     {registers[REG_R10]},
+                                                     {registers[REG_R8]},
+                                                     {registers[REG_R9]}}});
   registers[REG_RAX] = result < 0 ? -errno : result;
   errno = error;
 }
@@ -138,7 +145,8 @@ bool is_rust(const dl_phdr_info& object, const Elf64_Phdr& dynamic) {
     if (entry->d_tag == DT_STRTAB) names = entry->d_un.d_ptr;
     if (entry->d_tag == DT_STRSZ) size = entry->d_un.d_val;
   }
-  // The loader has made the address absolute, except in the vDSO. C++ libraries have megabytes of names.
+  // The loader has made the address absolute, except in the vDSO. C++ libraries have megabytes of
+  // names.
   if (names < object.dlpi_addr || size > 256 << 10) return false;
   const std::string_view text(at_address<char>(names), size);
   return text.find("_Unwind_Backtrace") != std::string_view::npos &&
@@ -149,7 +157,8 @@ bool is_rust(const dl_phdr_info& object, const Elf64_Phdr& dynamic) {
 bool loads_call_number(std::string_view code) {
   for (; code.size() >= 3; code.remove_prefix(1)) {
     std::uint32_t number = UINT32_MAX;
-    if (code[0] == '\xb8' && code.size() > sizeof(number)) std::memcpy(&number, &code[1], sizeof(number));
+    if (code[0] == '\xb8' && code.size() > sizeof(number))
+      std::memcpy(&number, &code[1], sizeof(number));
     if (code[0] == '\x6a' && code[2] == '\x58') number = static_cast<unsigned char>(code[1]);
     if (find_raw_call(number) != nullptr) return true;
   }
@@ -170,7 +179,9 @@ void find_sites(std::string_view code, std::vector<std::uintptr_t>& sites) {
 
 /// A filter outlives exec, so it names exact addresses, which the next program will not share.
 bool trap_sites(std::span<const std::uintptr_t> sites) {
-  const auto load = [](std::uint32_t offset) { return sock_filter{BPF_LD | BPF_W | BPF_ABS, 0, 0, offset}; };
+  const auto load = [](std::uint32_t offset) {
+    return sock_filter{BPF_LD | BPF_W | BPF_ABS, 0, 0, offset};
+  };
   const auto compare = [](std::uint64_t value, std::size_t if_equal, std::uint8_t if_not) {
     return sock_filter{BPF_JMP | BPF_JEQ | BPF_K, static_cast<std::uint8_t>(if_equal), if_not,
                        static_cast<std::uint32_t>(value)};
@@ -183,8 +194,11 @@ bool trap_sites(std::span<const std::uintptr_t> sites) {
   }
   filter.push_back(allow);
   for (const std::uintptr_t site : sites) {
-    filter.insert(filter.end(), {load(address), compare(site, 0, 3), load(address + 4),
-                                 compare(site >> 32, 0, 1), {BPF_RET | BPF_K, 0, 0, SECCOMP_RET_TRAP}});
+    filter.insert(filter.end(), {load(address),
+                                 compare(site, 0, 3),
+                                 load(address + 4),
+                                 compare(site >> 32, 0, 1),
+                                 {BPF_RET | BPF_K, 0, 0, SECCOMP_RET_TRAP}});
   }
   filter.push_back(allow);
   if (filter.size() > BPF_MAXINSNS) return false;
@@ -209,7 +223,8 @@ int scan_object(dl_phdr_info* object, std::size_t, void*) {
   if (dynamic == segments.end() || !is_rust(*object, *dynamic)) return 0;
   std::vector<std::uintptr_t> sites;
   for (const Elf64_Phdr& segment : segments) {
-    if (segment.p_type == PT_LOAD && (segment.p_flags & PF_X) != 0 && (segment.p_flags & PF_R) != 0) {
+    if (segment.p_type == PT_LOAD && (segment.p_flags & PF_X) != 0 &&
+        (segment.p_flags & PF_R) != 0) {
       find_sites({at_address<char>(object->dlpi_addr + segment.p_vaddr), segment.p_filesz}, sites);
     }
   }
@@ -228,7 +243,8 @@ HOOK(long, syscall, long number, ...) {
   for (Word& word : words) word.value = va_arg(rest, long);
   va_end(rest);
   // An allocator that is starting gets here before the sandbox is ready.
-  if (const RawCall* call = catches_raw_calls ? find_raw_call(number) : nullptr) return call->make(words);
+  if (const RawCall* call = catches_raw_calls ? find_raw_call(number) : nullptr)
+    return call->make(words);
   return kernel_call(number, words[0].value, words[1].value, words[2].value, words[3].value,
                      words[4].value, words[5].value);
 }

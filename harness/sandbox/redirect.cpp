@@ -145,7 +145,8 @@ Redirected after_keeping(Loss loss, const char* path, int folder, LastLink last)
 }  // namespace
 
 Redirected redirect(Use use, const char* path, int folder, int flags) {
-  if ((use == Use::read && path != nullptr && is_kernel_setting(path)) || is_outside(path)) return Redirected(path);
+  if ((use == Use::read && path != nullptr && is_kernel_setting(path)) || is_outside(path))
+    return Redirected(path);
   if (use == Use::read && !has_private_files()) return Redirected(path);
   if (*path == '\0' && (flags & AT_EMPTY_PATH) != 0) {
     if (use == Use::read) return Redirected(path);
@@ -205,8 +206,10 @@ Redirected redirect_open(const char* path, int folder, int flags) {
 }
 
 std::string path_to_open_late(const char* path, int folder, int flags) {
-  if ((flags & (O_ACCMODE | O_TRUNC | O_EXCL | O_PATH | O_DIRECTORY)) != O_RDWR || is_outside(path)) return "";
-  const Place place = locate(folder, path, (flags & O_NOFOLLOW) != 0 ? LastLink::keep : LastLink::follow);
+  if ((flags & (O_ACCMODE | O_TRUNC | O_EXCL | O_PATH | O_DIRECTORY)) != O_RDWR || is_outside(path))
+    return "";
+  const Place place =
+      locate(folder, path, (flags & O_NOFOLLOW) != 0 ? LastLink::keep : LastLink::follow);
   if (error_unless_present(place) != 0 || place.layer != Layer::real || place.type != S_IFREG ||
       place.size <= large_size || write_error(place.actual) != 0) {
     return "";
@@ -231,7 +234,8 @@ Redirected redirect_descriptor(int descriptor) {
   if (S_ISREG(status.st_mode) &&
       locate(AT_FDCWD, actual.c_str(), LastLink::keep).actual != actual) {
     const std::string stored = stored_path(actual, status);
-    if (const CopyLock lock; const int error = store_copy(actual, stored, Contents::keep)) return refuse(error);
+    if (const CopyLock lock; const int error = store_copy(actual, stored, Contents::keep))
+      return refuse(error);
     if (status.st_size > large_size) publish_copies();
     return {0, stored};
   }

@@ -75,7 +75,8 @@ bool passes_through(std::string_view path) {
 }
 
 bool is_in_scratch(std::string_view path) {
-  return is_within(path, current_settings()->scratch) || is_within(path, current_settings()->memory);
+  return is_within(path, current_settings()->scratch) ||
+         is_within(path, current_settings()->memory);
 }
 
 bool is_kept_original(std::string_view path) {

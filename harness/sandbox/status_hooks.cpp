@@ -9,8 +9,8 @@
 
 #include "harness/sandbox/hook.h"
 #include "harness/sandbox/redirect.h"
-#include "harness/sandbox/store.h"
 #include "harness/sandbox/settings.h"
+#include "harness/sandbox/store.h"
 
 /// Defines a hook whose `path` is redirected and whose other arguments are passed on.
 #define READ_HOOK(Result, name, flags, parameters, ...)                              \
@@ -26,13 +26,16 @@ namespace amp_regress::sandbox {
 namespace {
 
 template <typename Count>
-void identify(int folder, const char* actual, mode_t mode, dev_t& device, ino_t& inode, Count& links) {
+void identify(int folder, const char* actual, mode_t mode, dev_t& device, ino_t& inode,
+              Count& links) {
   if (!has_private_files()) return;
   const int error = errno;
   const bool has_path = actual != nullptr && *actual != '\0';
   if (S_ISDIR(mode)) restore_identity(has_path ? actual : actual_path_of(folder), device, inode);
   // The store's own link to a copy does not count.
-  if (S_ISREG(mode) && (!has_path || is_in_scratch(actual)) && restore_file_identity(device, inode) && links > 1) --links;
+  if (S_ISREG(mode) && (!has_path || is_in_scratch(actual)) &&
+      restore_file_identity(device, inode) && links > 1)
+    --links;
   errno = error;
 }
 

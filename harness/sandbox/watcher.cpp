@@ -49,8 +49,10 @@ void open_counter_file() {
     return;
   }
   const OpenFile file(counter_path(), O_RDWR | O_CREAT);
-  counter_file = static_cast<int>(kernel_call(SYS_fcntl, file.get(), F_DUPFD_CLOEXEC, high_descriptor));
-  if (counter_file < 0) counter_file = static_cast<int>(kernel_call(SYS_fcntl, file.get(), F_DUPFD_CLOEXEC, 0));
+  counter_file =
+      static_cast<int>(kernel_call(SYS_fcntl, file.get(), F_DUPFD_CLOEXEC, high_descriptor));
+  if (counter_file < 0)
+    counter_file = static_cast<int>(kernel_call(SYS_fcntl, file.get(), F_DUPFD_CLOEXEC, 0));
 }
 
 void set_lock(short type, off_t start, off_t size) {

@@ -31,7 +31,7 @@ template <typename Call, typename IsIdle>
 auto writing(int descriptor, Call call, IsIdle is_idle, decltype(call()) idle_result) {
   const auto result = call();
   // ftruncate is the one that answers a read-only descriptor with EINVAL.
-  if (result != -1 || (errno != EBADF && errno != EINVAL) ) return result;
+  if (result != -1 || (errno != EBADF && errno != EINVAL)) return result;
   if (stands_in(descriptor)) {
     if (is_idle()) return idle_result;
     if (const int error = copy_for_descriptor(descriptor)) return decltype(result){fail(error)};
@@ -47,9 +47,11 @@ auto writing(int descriptor, Call call) {
 
 /// HDF5 writes a file's header back when it closes the file, although nothing has changed.
 bool already_holds(int descriptor, const void* data, size_t size, off_t offset) {
-  if (size > large_size || (kernel_call(SYS_fcntl, descriptor, F_GETFL) & O_APPEND) != 0) return false;
+  if (size > large_size || (kernel_call(SYS_fcntl, descriptor, F_GETFL) & O_APPEND) != 0)
+    return false;
   std::string held(size, '\0');
-  return kernel_call(SYS_pread64, descriptor, held.data(), size, offset) == static_cast<long>(size) &&
+  return kernel_call(SYS_pread64, descriptor, held.data(), size, offset) ==
+             static_cast<long>(size) &&
          std::memcmp(held.data(), data, size) == 0;
 }
 
@@ -68,14 +70,15 @@ HOOK(ssize_t, write, int descriptor, const void* data, size_t size) {
     return already_holds(descriptor, data, size, kernel_call(SYS_lseek, descriptor, 0, SEEK_CUR)) &&
            kernel_call(SYS_lseek, descriptor, size, SEEK_CUR) >= 0;
   };
-  return writing(descriptor, [&] { return NEXT(write)(descriptor, data, size); }, skip_if_held,
-                 static_cast<ssize_t>(size));
+  return writing(
+      descriptor, [&] { return NEXT(write)(descriptor, data, size); }, skip_if_held,
+      static_cast<ssize_t>(size));
 }
 
 HOOK(ssize_t, pwrite, int descriptor, const void* data, size_t size, off_t offset) {
-  return writing(descriptor, [&] { return NEXT(pwrite)(descriptor, data, size, offset); },
-                 [&] { return already_holds(descriptor, data, size, offset); },
-                 static_cast<ssize_t>(size));
+  return writing(
+      descriptor, [&] { return NEXT(pwrite)(descriptor, data, size, offset); },
+      [&] { return already_holds(descriptor, data, size, offset); }, static_cast<ssize_t>(size));
 }
 HOOK_ALIAS(pwrite64, pwrite);
 
@@ -88,22 +91,28 @@ HOOK(int, ftruncate, int descriptor, off_t size) {
 }
 HOOK_ALIAS(ftruncate64, ftruncate);
 
-WRITE_HOOK(ssize_t, writev, (int descriptor, const iovec* parts, int count), descriptor, parts, count)
+WRITE_HOOK(ssize_t, writev, (int descriptor, const iovec* parts, int count), descriptor, parts,
+           count)
 WRITE_HOOK(ssize_t, pwritev, (int descriptor, const iovec* parts, int count, off_t offset),
            descriptor, parts, count, offset)
 HOOK_ALIAS(pwritev64, pwritev);
-WRITE_HOOK(ssize_t, pwritev2, (int descriptor, const iovec* parts, int count, off_t offset, int flags),
-           descriptor, parts, count, offset, flags)
+WRITE_HOOK(ssize_t, pwritev2,
+           (int descriptor, const iovec* parts, int count, off_t offset, int flags), descriptor,
+           parts, count, offset, flags)
 HOOK_ALIAS(pwritev64v2, pwritev2);
-WRITE_HOOK(int, fallocate, (int descriptor, int mode, off_t offset, off_t size), descriptor, mode, offset, size)
+WRITE_HOOK(int, fallocate, (int descriptor, int mode, off_t offset, off_t size), descriptor, mode,
+           offset, size)
 HOOK_ALIAS(fallocate64, fallocate);
-WRITE_HOOK(ssize_t, sendfile, (int descriptor, int from, off_t* offset, size_t size), descriptor, from, offset, size)
+WRITE_HOOK(ssize_t, sendfile, (int descriptor, int from, off_t* offset, size_t size), descriptor,
+           from, offset, size)
 HOOK_ALIAS(sendfile64, sendfile);
 WRITE_HOOK(ssize_t, copy_file_range,
-           (int from, off_t* from_offset, int descriptor, off_t* offset, size_t size, unsigned flags),
+           (int from, off_t* from_offset, int descriptor, off_t* offset, size_t size,
+            unsigned flags),
            from, from_offset, descriptor, offset, size, flags)
 WRITE_HOOK(ssize_t, splice,
-           (int from, off_t* from_offset, int descriptor, off_t* offset, size_t size, unsigned flags),
+           (int from, off_t* from_offset, int descriptor, off_t* offset, size_t size,
+            unsigned flags),
            from, from_offset, descriptor, offset, size, flags)
 WRITE_HOOK(int, lockf, (int descriptor, int command, off_t size), descriptor, command, size)
 HOOK_ALIAS(lockf64, lockf);
@@ -121,7 +130,8 @@ HOOK(int, fcntl, int descriptor, int command, ...) {
   void* argument = va_arg(rest, void*);
   va_end(rest);
   const auto call = [&] { return NEXT(fcntl)(descriptor, command, argument); };
-  if (command == F_SETLK || command == F_SETLKW || command == F_OFD_SETLK || command == F_OFD_SETLKW) {
+  if (command == F_SETLK || command == F_SETLKW || command == F_OFD_SETLK ||
+      command == F_OFD_SETLKW) {
     return writing(descriptor, call);
   }
   const int result = call();
@@ -131,7 +141,8 @@ HOOK_ALIAS(fcntl64, fcntl);
 
 // A stream's writes cannot be hooked.
 HOOK(FILE*, fdopen, int descriptor, const char* mode) {
-  if (std::strpbrk(mode, "wa+") != nullptr && stands_in(descriptor)) copy_for_descriptor(descriptor);
+  if (std::strpbrk(mode, "wa+") != nullptr && stands_in(descriptor))
+    copy_for_descriptor(descriptor);
   return NEXT(fdopen)(descriptor, mode);
 }
 
@@ -146,8 +157,10 @@ HOOK(ssize_t, recv, int socket, void* buffer, size_t size, int flags) {
   return reading_into(buffer, [&] { return NEXT(recv)(socket, buffer, size, flags); });
 }
 
-// Allocators call these two as they start, when looking up libc's functions could lead back to them.
-HOOK(void*, mmap, void* address, size_t size, int protection, int flags, int descriptor, off_t offset) {
+// Allocators call these two as they start, when looking up libc's functions could lead back to
+// them.
+HOOK(void*, mmap, void* address, size_t size, int protection, int flags, int descriptor,
+     off_t offset) {
   void* memory = map(address, size, protection, flags, descriptor, offset);
   if (memory != MAP_FAILED || errno != EACCES || !stands_in(descriptor)) return memory;
   return map_late(address, size, protection, flags, descriptor, offset);

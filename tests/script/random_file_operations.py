@@ -1,24 +1,31 @@
 """Seeded file operations in the working directory, for comparing the sandbox with the kernel."""
 
+import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import random
 import shutil
 import stat
+import zlib
 from pathlib import Path
 
 NAMES = "abc"
+# The sandbox copies a file of this size only when it is written.
+LARGE = (1 << 20) + 1
 
 
-def plant_tree(folder, rng, depth=0):
+def plant_tree(folder, rng, large_share, depth=0):
     folder.mkdir()
     for name in NAMES:
         kind = rng.choice(["folder"] * (4 - depth) + ["file", "file", "link", "absent"])
         if kind == "folder" and depth < 3:
-            plant_tree(folder / name, rng, depth + 1)
+            plant_tree(folder / name, rng, large_share, depth + 1)
         elif kind == "file":
             (folder / name).write_text(f"original {rng.random()}")
+            if rng.random() < large_share:
+                os.truncate(folder / name, LARGE)
         elif kind == "link":
             (folder / name).symlink_to(random_path(rng))
 
@@ -40,7 +47,7 @@ def snapshot(folder, *, with_times=False):
         elif entry.is_dir():
             contents = snapshot(entry, with_times=with_times)
         else:
-            contents = Path(entry).read_bytes().hex()
+            contents = zlib.crc32(Path(entry).read_bytes())
         # Any change to an entry or its attributes moves its ctime.
         entries[entry.name] = [describe(status), contents, with_times and status.st_ctime_ns]
     return entries
@@ -54,6 +61,26 @@ def write(path, flags, text, folder=None):
 def write_by_mmap(path):
     with Path(path).open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
         memory[0] = ord("!")
+
+
+def write_after_renaming(path, new_path):
+    with Path(path).open("r+b", buffering=0) as file:
+        start = file.read(3)
+        Path(path).rename(new_path)
+        file.write(start)
+        return file.tell()
+
+
+def write_beside_mapping(path, text):
+    with Path(path).open("r+b", buffering=0) as file, mmap.mmap(file.fileno(), 0) as memory:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        write(path, os.O_WRONLY, text)
+        return [memory[:9].hex(), file.read(9).hex()]
+
+
+def rename_by_system_call(path, new_path):
+    libc, sys_rename = ctypes.CDLL(None, use_errno=True), 82
+    return libc.syscall(sys_rename, path.encode(), new_path.encode()) and ctypes.get_errno()
 
 
 def with_descriptor(path, use):
@@ -86,9 +113,12 @@ def operations(p, q, name):
         "create": lambda: write(p, new | os.O_EXCL, q),
         "update": lambda: write(p, os.O_RDWR | os.O_NOFOLLOW, q),
         "mmap": lambda: write_by_mmap(p),
+        "write after renaming": lambda: write_after_renaming(p, q),
+        "write beside a mapping": lambda: write_beside_mapping(p, q),
+        "rename by system call": lambda: rename_by_system_call(p, q),
         "truncate": lambda: os.truncate(p, len(q) - 1),
-        "read": lambda: Path(p).read_text(),
-        "read above": lambda: Path(p, "..", name).read_text(),
+        "read": lambda: zlib.crc32(Path(p).read_bytes()),
+        "read above": lambda: zlib.crc32(Path(p, "..", name).read_bytes()),
         "mkdir": lambda: Path(p).mkdir(),
         "makedirs": lambda: Path(p).mkdir(parents=True, exist_ok=True),
         "rmdir": lambda: Path(p).rmdir(),

@@ -2,111 +2,94 @@ import ctypes
 import json
 import os
 import random
-import runpy
-import select
-import socket
+import shutil
 import subprocess
 import sys
-import textwrap
-import time
+import tempfile
 from pathlib import Path
 
 import pytest
+from random_file_operations import plant_tree, run_operations, snapshot
 
-SANDBOX = Path(__file__).resolve().parents[2] / "python/amp_regress/_script/sandbox.py"
-OPERATIONS = Path(__file__).with_name("random_file_operations.py")
+from amp_regress._script.sandbox import LIBRARY, check_folder, preload
 
-sandbox_environment = runpy.run_path(str(SANDBOX))["sandbox_environment"]
-operations = runpy.run_path(str(OPERATIONS))
-
-PRELUDE = f"""
-import json, os, runpy, shutil, socket, subprocess, sys
-from pathlib import Path
-enter_sandbox = runpy.run_path({str(SANDBOX)!r})["enter_sandbox"]
-scratch = Path(sys.argv[1])
-"""
-
-
-def snapshot(folder):
-    return operations["snapshot"](folder, with_times=True)
+# Many short runs are better than a long one, in which nearly everything is soon a copy.
+SEEDS, COUNT = range(int(os.environ.get("AMP_REGRESS_SANDBOX_SEEDS", 20))), 60
 
 
 @pytest.fixture
-def library(build):
-    return build / "python/amp_regress/libamp_regress_sandbox.so"
+def in_memory():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
-@pytest.fixture
-def project(tmp_path):
-    folder = tmp_path / "project"
-    (folder / "out").mkdir(parents=True)
-    (folder / "out/log.txt").write_text("first\n")
-    return folder
-
-
-@pytest.fixture
-def rerun(library, project, tmp_path):
-    """Runs code in the sandbox, checks that the project is untouched, and returns the output."""
-
-    def run(code, *, options="", before=""):
-        enter = f"enter_sandbox(scratch, {options})"
-        program = "\n".join([PRELUDE, textwrap.dedent(before), enter, textwrap.dedent(code)])
-        untouched = snapshot(project)
-        child = subprocess.run(
-            [sys.executable, "-B", "-c", program, tmp_path / "scratches/one"],
-            cwd=project,
-            env=os.environ | sandbox_environment(library),
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert child.returncode == 0, child.stderr
-        assert snapshot(project) == untouched
-        return child.stdout.splitlines()
-
-    return run
-
-
-@pytest.fixture
-def listener():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        yield server
-
-
-def was_reached(*servers):
-    return bool(select.select(servers, [], [], 0)[0])
-
-
-def test_random_operations_match_the_real_file_system(rerun, project, tmp_path, monkeypatch):
-    # Many short runs are better than a long one, in which nearly everything is soon a copy.
-    seeds, count = range(int(os.environ.get("AMP_REGRESS_SANDBOX_SEEDS", 40))), 60
+@pytest.mark.parametrize("mode", ["private", "in_memory", "writes"])
+def test_random_operations_match_the_real_file_system(
+    run, new_sandbox, project, in_memory, tmp_path, monkeypatch, mode
+):
+    top = in_memory if mode == "in_memory" else project
     expected = []
-    for seed in seeds:
-        for tree in project / str(seed), tmp_path / str(seed):
-            operations["plant_tree"](tree, random.Random(-seed))
+    for seed in SEEDS:
+        for tree in top / str(seed), tmp_path / str(seed):
+            plant_tree(tree, random.Random(-seed), large_share=seed % 2 / 2)
         monkeypatch.chdir(tmp_path / str(seed))
-        expected.append(json.loads(json.dumps(operations["run_operations"](seed, count))))
-    lines = rerun(f"""
-        run_operations = runpy.run_path({str(OPERATIONS)!r})["run_operations"]
-        for seed in {seeds}:
-            os.chdir(f"{project}/{{seed}}")
-            print(json.dumps(run_operations(seed, {count})))
-    """)
-    for seed, line in zip(seeds, lines, strict=True):
-        assert json.loads(line) == expected[seed], f"seed {seed}"
+        expected.append(json.loads(json.dumps(run_operations(seed, COUNT))))
+    monkeypatch.chdir(project)
+    code = f"""
+        from random_file_operations import run_operations
+        for seed in {SEEDS}:
+            os.chdir(f"{top}/{{seed}}")
+            print(json.dumps(run_operations(seed, {COUNT})))
+    """
+    first = new_sandbox(writes=mode == "writes")
+    found = snapshot(top, with_times=True)
+    runs = [run(code, first)]
+    if first.writes:
+        assert [snapshot(top / str(seed)) for seed in SEEDS] == [each[-1] for each in expected]
+        runs += [run(code, new_sandbox(start_from=first)) for _ in range(2)]
+    else:
+        assert snapshot(top, with_times=True) == found
+    for lines in runs:
+        for seed, line in zip(SEEDS, lines, strict=True):
+            assert json.loads(line) == expected[seed], f"seed {seed}"
 
 
-def test_the_library_is_inert_until_entered(library, project, listener):
-    code = f"""import socket; open("out/log.txt", "w").write("real")
-socket.create_connection({listener.getsockname()})"""
-    environment = os.environ | sandbox_environment(library)
-    subprocess.run([sys.executable, "-c", code], cwd=project, env=environment, check=True)
-    assert (project / "out/log.txt").read_text() == "real"
-    assert was_reached(listener)
+def test_a_process_that_has_the_library_enters_when_it_joins(sandbox, project):
+    code = f"""if True:
+        import os
+        from amp_regress._script.sandbox import join
+        join()
+        open("before", "w")
+        os.environ.update({sandbox.environment()})
+        join()
+        open("after", "w")
+        os.system("touch child")
+    """
+    subprocess.run([sys.executable, "-c", code], env=os.environ | preload(), check=True)
+    assert sorted(path.name for path in project.iterdir()) == ["before", "out"]
+    assert sandbox.changes().written == [project / "after", project / "child"]
 
 
-def test_a_training_script_reads_back_what_it_wrote(rerun):
-    assert rerun("""
+def test_joining_without_the_library_is_an_error(sandbox):
+    code = "from amp_regress._script.sandbox import join; join()"
+    environment = os.environ | sandbox.environment() | {"LD_PRELOAD": ""}
+    child = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert b"cannot protect your files" in child.stderr
+
+
+def test_no_program_starts_once_its_sandbox_is_gone(sandbox, project):
+    environment = os.environ | sandbox.environment()
+    sandbox.remove()
+    assert subprocess.run(["touch", "new"], env=environment).returncode == 126
+    assert not (project / "new").exists()
+
+
+def test_joining_imports_nothing_heavy(run):
+    assert run("print({'torch', 'http', 'tempfile'} & set(sys.modules))") == ["set()"]
+
+
+def test_a_training_script_reads_back_what_it_wrote(run):
+    assert run("""
         import safetensors.torch, torch, torch.distributed as dist
         ones = torch.ones(3)
         torch.save(ones, "out/model.tmp")
@@ -134,12 +117,12 @@ def test_a_training_script_reads_back_what_it_wrote(rerun):
     """) == ["3.0", "6.0", "['model.safetensors']", "10"]
 
 
-def test_logging_and_sqlite(rerun, project):
+def test_logging_and_sqlite(run, project):
     sqlite3 = pytest.importorskip("sqlite3")
     database = sqlite3.connect(project / "runs.db")
     database.executescript("create table runs(loss); insert into runs values (1)")
     database.close()
-    assert rerun("""
+    assert run("""
         import logging, sqlite3
         logging.basicConfig(filename="out/log.txt", format="%(message)s")
         logging.error("second")
@@ -151,9 +134,9 @@ def test_logging_and_sqlite(rerun, project):
     """) == ["first", "second", "(3,)"]
 
 
-def test_children_stay_inside_even_with_an_empty_environment(rerun, project):
+def test_children_stay_inside_even_with_an_empty_environment(run, project):
     (project / "deep/a/b/c/d/e/f/g").mkdir(parents=True)
-    assert rerun(r"""
+    assert run(r"""
         Path("job.sh").write_text('''#!/bin/sh -e
             echo second >> out/log.txt; sed -i s/first/1st/ out/log.txt
             cp -a out copy; mv copy moved; rm -r out deep; cd moved; /bin/pwd; cat log.txt''')
@@ -164,19 +147,11 @@ def test_children_stay_inside_even_with_an_empty_environment(rerun, project):
     """) == [str(project / "moved"), "1st", "second", "./job.sh", "./moved/log.txt", "./spawned"]
 
 
-def test_a_library_that_the_script_wrote_can_be_loaded(rerun, library):
-    assert rerun(f"""
-        import ctypes
-        shutil.copy({str(library)!r}, "out/kernel.so")
-        print(hasattr(ctypes.CDLL("out/kernel.so"), "amp_regress_enter_sandbox"))
-    """) == ["True"]
-
-
-def test_overwriting_or_renaming_a_file_does_not_copy_it(rerun, project):
+def test_overwriting_or_renaming_a_file_does_not_copy_it(run, project):
     for name in "overwritten", "out/renamed":
         (project / name).write_bytes(bytes(1 << 20))
     # With this limit, a copy would fail.
-    assert rerun("""
+    assert run("""
         import resource
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         Path("overwritten").write_text("new")
@@ -186,14 +161,13 @@ def test_overwriting_or_renaming_a_file_does_not_copy_it(rerun, project):
     """) == [f"3 {1 << 20}"]
 
 
-def test_ranks_share_one_copy(rerun, project):
+def test_ranks_share_one_copy(run, project):
     for index in range(50):
         (project / f"{index}/logs").mkdir(parents=True)
         (project / f"{index}/logs/all").write_text("x")
-    assert rerun("""
+    assert run("""
         for rank in range(4):
             if os.fork() == 0:
-                enter_sandbox(scratch)
                 for index in range(50):
                     with open(f"{index}/logs/all", "a") as file:
                         file.write(str(rank))
@@ -204,47 +178,8 @@ def test_ranks_share_one_copy(rerun, project):
     """) == ["{'0123x'}"]
 
 
-def test_entering_again_starts_from_a_clean_view(rerun, project):
-    before = """
-        enter_sandbox(scratch.with_name("server"))
-        Path("out/log.txt").rename("out/stale")
-        os.chdir("out")
-    """
-    assert rerun(
-        """
-        Path("new").touch()
-        print(os.getcwd(), sorted(os.listdir()))
-        """,
-        before=before,
-    ) == [f"{project / 'out'} ['log.txt', 'new']"]
-
-
-def test_what_the_first_run_made_looks_absent(rerun, project, monkeypatch):
-    birth = subprocess.run(["stat", "-c%W", project], capture_output=True, text=True, check=True)
-    if birth.stdout.strip() in ("0", "?"):
-        pytest.skip("this file system does not record when a file was born")
-    # The kernel stamps files from a clock that can be a tick behind.
-    start = time.time_ns()
-    time.sleep(0.05)
-    (project / "out/last.pt").write_text("trained")
-    (project / "runs").mkdir()
-    (project / "cache/hub").mkdir(parents=True)
-    monkeypatch.setenv("HF_HOME", str(project / "cache"))
-    assert rerun(
-        """
-        print(os.path.exists("out/last.pt"), os.listdir("out"), sorted(os.listdir()))
-        os.mkdir("runs")
-        with open("out/last.pt", "a") as file:
-            file.write("fresh")
-        print(Path("out/last.pt").read_text(), os.listdir("cache"), flush=True)
-        os.system("ls out")
-        """,
-        options=f"hide_newer_than_ns={start}",
-    ) == ["False ['log.txt'] ['cache', 'out']", "fresh ['hub']", "last.pt", "log.txt"]
-
-
-def test_a_file_is_safe_by_way_of_its_descriptor(rerun):
-    assert rerun("""
+def test_a_file_is_safe_by_way_of_its_descriptor(run):
+    assert run("""
         descriptor = os.open("out/log.txt", os.O_RDONLY)
         os.utime(descriptor, (1, 2))
         print(os.path.getmtime("out/log.txt"))
@@ -254,7 +189,7 @@ def test_a_file_is_safe_by_way_of_its_descriptor(rerun):
     """) == ["2.0", "again", "piped"]
 
 
-def test_permissions_hold_and_an_unlistable_folder_can_be_crossed(rerun, tmp_path):
+def test_permissions_hold_and_an_unlistable_folder_can_be_crossed(run, tmp_path):
     homes = tmp_path / "homes"
     for user in "me", "other":
         (homes / user).mkdir(parents=True)
@@ -266,7 +201,7 @@ def test_permissions_hold_and_an_unlistable_folder_can_be_crossed(rerun, tmp_pat
         import ctypes
         assert ctypes.CDLL(None).capset((ctypes.c_uint * 2)(0x20080522, 0), bytes(24)) == 0
     """
-    lines = rerun(
+    lines = run(
         """
         os.chdir("../homes")
         Path("me/model").write_text("mine")
@@ -283,100 +218,142 @@ def test_permissions_hold_and_an_unlistable_folder_can_be_crossed(rerun, tmp_pat
     assert not (homes / "me/model").exists()
 
 
-def test_landlock_stops_a_write_that_escapes_the_library(rerun):
-    if ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1) < 2:
-        pytest.skip("this kernel has no usable Landlock")
-    assert rerun("""
-        import ctypes, errno
-        libc = ctypes.CDLL(None, use_errno=True)
-        sys_unlink = 87
-        print(libc.syscall(sys_unlink, b"out/log.txt"), errno.errorcode[ctypes.get_errno()])
-    """) == ["-1 EACCES"]
+def test_programs_and_libraries_that_the_command_made_can_be_used(run, project, build):
+    assert run(f"""
+        import ctypes
+        shutil.copy({str(build.resolve() / "python/amp_regress" / LIBRARY)!r}, "out/kernel.so")
+        print(hasattr(ctypes.CDLL("out/kernel.so"), "amp_regress_enter_sandbox"), flush=True)
+        os.mkdir("bin")
+        shutil.copy("/bin/sh", "bin/shell")
+        Path("bin/tool").write_text("#!{project}/bin/shell -e\\necho $0 $1")
+        os.chmod("bin/tool", 0o755)
+        os.system("env PATH={project}/bin tool word")
+    """) == ["True", f"{project}/bin/tool word"]
 
 
-def test_servers_outside_receive_nothing(rerun, listener, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    abstract = f"\0amp_regress_test_{os.getpid()}"
-    with (
-        socket.socket(type=socket.SOCK_DGRAM) as datagrams,
-        socket.create_server("daemon", family=socket.AF_UNIX) as by_path,
-        socket.create_server(abstract, family=socket.AF_UNIX) as by_name,
-    ):
-        datagrams.bind(("127.0.0.1", 0))
-        lines = rerun(f"""
-            import http.client
-            udp, udp_address = socket.socket(type=socket.SOCK_DGRAM), {datagrams.getsockname()}
-            for attempt in [
-                lambda: socket.create_connection({listener.getsockname()}),
-                lambda: http.client.HTTPConnection(*{listener.getsockname()}).request("GET", "/"),
-                lambda: udp.sendto(b"loss", udp_address),
-                lambda: udp.sendmsg([b"loss"], [], 0, udp_address),
-                lambda: socket.socket(socket.AF_UNIX).connect("../daemon"),
-                lambda: socket.socket(socket.AF_UNIX).connect({abstract!r}),
-            ]:
-                try:
-                    attempt()
-                except ConnectionRefusedError:
-                    print("refused")
-        """)
-        assert not was_reached(listener, datagrams, by_path, by_name)
-    assert lines == ["refused"] * 6
+def test_shared_memory_is_private_and_leaves_nothing(run, sandbox):
+    name = f"test_{os.getpid()}"
+    assert run(f"""
+        import _posixshmem, multiprocessing
+        os.write(_posixshmem.shm_open("/{name}", os.O_CREAT | os.O_RDWR, 0o600), b"shared")
+        print(subprocess.check_output(["cat", "/dev/shm/{name}"], text=True))
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(pool.map(abs, [-1]))
+    """) == ["shared", "[1]"]
+    assert not Path("/dev/shm", name).exists()
+    assert sandbox.changes().written == []
+    assert run.stderr == ""
+    copies = f"amp_regress_*/root/{name}"
+    assert list(Path("/dev/shm").glob(copies))
+    sandbox.remove()
+    assert not list(Path("/dev/shm").glob(copies))
 
 
-def test_listed_ports_and_servers_inside_can_be_reached(rerun, listener):
-    assert rerun(
-        f"""
-        socket.create_connection({listener.getsockname()})
-        for family, address in (socket.AF_INET, ("127.0.0.1", 0)), (socket.AF_UNIX, "out/socket"):
-            server = socket.create_server(address, family=family)
-            client = socket.socket(family)
-            client.connect(server.getsockname())
-            client.send(b"hello")
-            print(server.accept()[0].recv(5).decode())
-        print(server.getsockname())
-        """,
-        options=f"open_ports=[{listener.getsockname()[1]}]",
-    ) == ["hello", "hello", "out/socket"]
-    assert was_reached(listener)
-
-
-@pytest.mark.parametrize("client", ["urllib", "urllib3"])
-def test_a_tracker_is_answered_without_a_connection(rerun, listener, client):
-    pytest.importorskip(client)
-    port = listener.getsockname()[1]
-    request = {
-        "urllib": "build_opener(ProxyHandler({})).open(Request(url, b'loss', method=method))",
-        "urllib3": "pool.request(method, url, body=b'loss', preload_content=False)",
-    }[client]
-    # The port is open, so that it is not the library that keeps the request away.
-    lines = rerun(
-        f"""
-        import warnings, {client}
-        from urllib.request import ProxyHandler, Request, build_opener
-        warnings.simplefilter("error")
-        pool = {client == "urllib3"} and urllib3.PoolManager()
-        for url in "http://127.0.0.1:{port}/log", "https://127.0.0.1:{port}/log":
-            for method in "POST", "PUT", "PATCH", "DELETE":
-                response = {request}
-                print(response.status, json.load(response))
-        """,
-        options=f"open_ports=[{port}]",
-        before="socket.setdefaulttimeout(2)",
+def test_the_changes_are_listed_announced_once_and_kept(run, sandbox, project, tmp_path):
+    for name in "old", "opened", "moved", "gone/a", "gone/b":
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(name)
+    (project / "helper.py").touch()
+    run("""
+        import helper, tempfile
+        Path(tempfile.mkdtemp(), "left").touch()
+        open("opened", "r+")
+        Path("a\\x1b[2J").write_text("new")
+        os.system("echo second >> out/log.txt; rm -r old gone; mv moved out; echo far > ../far")
+    """)
+    assert run.stderr == (
+        "amp_regress: a\\x1b[2J goes to a private copy, and your files stay as they are. "
+        "--write lets the command write them.\n"
     )
-    assert lines == ["200 {}"] * 8
-    assert not was_reached(listener)
+    changes = sandbox.changes()
+    written = ["a\x1b[2J", "out/log.txt", "out/moved"]
+    assert changes.written == [tmp_path / "far", *(project / name for name in written)]
+    assert changes.removed == [project / name for name in ("gone", "moved", "old")]
+    sandbox.keep(tmp_path / "kept")
+    kept = [(tmp_path / "kept" / name).read_text() for name in written]
+    assert kept == ["new", "first\nsecond\n", "moved"]
+    assert (tmp_path / f"kept/elsewhere{tmp_path}/far").read_text() == "far\n"
+    assert (project / "moved").stat().st_nlink == 1
+    sandbox.keep(project)
+    assert (project / "out/log.txt").read_text() == "first\n"
 
 
-def test_the_environment_keeps_the_users_preloads(library, monkeypatch):
+def test_a_rerun_is_silent(run, new_sandbox):
+    run("Path('model.pt').touch()", new_sandbox(is_rerun=True))
+    assert run.stderr == ""
+
+
+def test_output_that_goes_to_a_file_can_be_opened_again(sandbox, project):
+    with (project / "log").open("a") as log:
+        command = ["sh", "-c", "echo one; echo two >> /dev/stdout"]
+        subprocess.run(command, env=os.environ | sandbox.environment(), stdout=log, check=True)
+    assert (project / "log").read_text() == "one\ntwo\n"
+
+
+def test_caches_last_and_checkpoints_beside_them_do_not(run, sandbox, home):
+    (home / ".cache/nanochat").mkdir(parents=True)
+    (home / ".cache/nanochat/model.pt").write_text("good")
+    run("""
+        cache = Path.home() / ".cache"
+        (cache / "nanochat/model.pt").write_text("bad")
+        (cache / "huggingface/hub/models--a--b").mkdir(parents=True)
+        Path("download").write_text("weights")
+        os.rename("download", cache / "huggingface/hub/models--a--b/blob")
+    """)
+    assert sandbox.changes().written == [home / ".cache/nanochat/model.pt"]
+    sandbox.remove()
+    assert (home / ".cache/nanochat/model.pt").read_text() == "good"
+    assert (home / ".cache/huggingface/hub/models--a--b/blob").read_text() == "weights"
+    assert not (home / ".triton").exists()
+
+
+@pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME"])
+def test_a_cache_variable_exposes_none_of_the_users_files(run, tmp_path, monkeypatch, variable):
+    monkeypatch.setenv(variable, str(tmp_path))
+    (tmp_path / "best.pt").write_text("good")
+    assert run("""
+        for name in "out/log.txt", "../best.pt":
+            Path(name).write_text("bad")
+        os.mkdir("../models--a--b")
+        print("models--a--b" in os.listdir(".."))
+    """) == ["True"]
+    assert (tmp_path / "best.pt").read_text() == "good"
+    assert (tmp_path / "models--a--b").exists() == (variable == "HF_HUB_CACHE")
+
+
+def test_an_installed_package_is_compiled_once(run, new_sandbox, project, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    (project / "site-packages").mkdir()
+    (project / "site-packages/library.py").touch()
+    code = """
+        sys.path.append(os.path.abspath("site-packages"))
+        sys.addaudithook(lambda event, _: event == "compile" and print("compiled"))
+        import library
+    """
+    assert [run(code, new_sandbox()) for _ in range(2)] == [["compiled"], []]
+
+
+def test_a_static_program_is_refused_and_named(run, sandbox, project, tmp_path):
+    if ctypes.CDLL(None).syscall(444, None, ctypes.c_size_t(0), 1) < 3:
+        pytest.skip("this kernel has no full Landlock")
+    # This ldconfig is static, and would write its cache to the path after -C.
+    shutil.copy("/sbin/ldconfig", tmp_path / "static")
+    run("subprocess.run(['true'])")
+    assert sandbox.weaknesses() == []
+    run("subprocess.run(['../static', '-X', '-i', '-C', 'out/log.txt'])")
+    assert "Permission denied" in run.stderr
+    [weakness] = sandbox.weaknesses()
+    assert weakness.startswith("The command ran ../static, which bypasses the C library.")
+
+
+def test_the_users_preloads_stay_in_front(project, monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", "first.so second.so")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///runs.db")
-    variables = sandbox_environment(library)
-    assert variables["LD_PRELOAD"] == f"first.so:second.so:{library.resolve()}"
-    assert variables["WANDB_MODE"] == "disabled"
-    assert variables["MLFLOW_TRACKING_URI"] == ""
+    *theirs, ours = preload()["LD_PRELOAD"].split(":")
+    assert (theirs, Path(ours).name) == (["first.so", "second.so"], LIBRARY)
 
 
-def test_entering_without_the_library_is_an_error(tmp_path):
-    code = PRELUDE + "enter_sandbox(scratch)"
-    child = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
-    assert "needs a process that was started with sandbox_environment()" in child.stderr
+def test_a_check_avoids_a_temporary_folder_in_memory(in_memory, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(in_memory))
+    folder = check_folder()
+    folder.rmdir()
+    assert not folder.is_relative_to("/dev/shm")

@@ -14,7 +14,6 @@ _READING_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _READING_PATHS = re.compile(r"/api/.+/paths-info(/.*)?|.*/git-upload-pack|.*/token")
 
 
-
 @dataclass(frozen=True)
 class Answer:
     body: bytes

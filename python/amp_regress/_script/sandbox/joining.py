@@ -48,7 +48,9 @@ def join() -> None:
 
 def _loaded_late(guard: str) -> Callback:
     file, _, function = guard.partition(".")
-    return lambda module: getattr(importlib.import_module(f"{__package__}.{file}"), function)(module)
+    return lambda module: getattr(importlib.import_module(f"{__package__}.{file}"), function)(
+        module
+    )
 
 
 def _enter(file: str) -> None:

@@ -49,7 +49,9 @@ def describe(records: dict[str, list[str]], scratch: Path, *, writes: bool) -> l
         programs = gaps.pop("static", [])
         gaps["unseen_writer"] = [each for each in programs if not each.endswith("/wandb-core")]
     return [
-        sentence.format(_some_of(gaps[key])) for key, sentence in _SENTENCES.items() if gaps.get(key)
+        sentence.format(_some_of(gaps[key]))
+        for key, sentence in _SENTENCES.items()
+        if gaps.get(key)
     ]
 
 
@@ -58,7 +60,11 @@ def withheld(records: dict[str, list[str]]) -> list[str]:
 
 
 def _without_secrets(text: str) -> str:
-    if not (match := re.fullmatch(r"([A-Z]+ (?:\w+://)?)(?:[^/?#]*@)?([^/?#]*)([^?#]*).*", text, re.DOTALL)):
+    if not (
+        match := re.fullmatch(
+            r"([A-Z]+ (?:\w+://)?)(?:[^/?#]*@)?([^/?#]*)([^?#]*).*", text, re.DOTALL
+        )
+    ):
         return text
     # A webhook has its key in the path: a long name with a digit, or with letters of both cases.
     key = r"(?<=/)(?=[^/]*\d|[^/]*[a-z][^/]*[A-Z])[^/]{20,}"
