@@ -11,6 +11,9 @@ from random_file_operations import snapshot
 from amp_regress._script.sandbox import Sandbox
 
 ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "python"))
+os.environ["AMP_REGRESS_BUILD"] = os.path.realpath(os.environ.get("AMP_REGRESS_BUILD", ROOT / "build"))
+
 PRELUDE = """
 import json, os, shutil, socket, subprocess, sys
 from pathlib import Path
@@ -31,8 +34,7 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch, build, home):
-    monkeypatch.setenv("AMP_REGRESS_BUILD", str(build.resolve()))
+def project(tmp_path, monkeypatch, home):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'python'}:{Path(__file__).parent}")
     folder = tmp_path / "project"
     (folder / "out").mkdir(parents=True)
@@ -43,6 +45,8 @@ def project(tmp_path, monkeypatch, build, home):
 
 @pytest.fixture
 def new_sandbox(project, tmp_path):
+    from amp_regress._script.sandbox import Sandbox
+
     made = []
 
     def make(**options):

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 CLIENTS = {
-    "urllib.request": "urllib.request.urlopen(urllib.request.Request(url, data, method=method)).read()",
+    "urllib.request": "urlopen(Request(url, data, method=method)).read()",
     "urllib3": "urllib3.request(method, url, body=data).data",
     "httpx": "httpx.request(method, url, content=data).content",
     "httpx, asyncio": "asyncio.run(httpx.AsyncClient().request(method, url, content=data)).content",
@@ -45,6 +45,7 @@ def test_clients_download_and_upload_nothing(run, new_sandbox, server, is_rerun)
     lines = run(
         f"""
         import {", ".join(CLIENTS)}
+        from urllib.request import Request, urlopen
         for method, url, data in [
             ("POST", "http://{host}/log?key=secret", b"loss"),
             ("PUT", "https://{host}/hooks/T0123456789abcdefghijklm", b"loss"),

@@ -29,7 +29,7 @@ def keep_in(cache: str, *, may_write: bool) -> None:
             set_data(self, path, data, **options)
 
     if sys.pycache_prefix is None:
-        SourceFileLoader.get_data = get_cached_data  # type: ignore[method-assign]
+        SourceFileLoader.get_data = get_cached_data  # type: ignore[assignment, method-assign]
         SourceFileLoader.set_data = set_cached_data  # type: ignore[assignment, method-assign]
 
 
