@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from random_file_operations import snapshot
 
-from amp_regress._script.sandbox import Sandbox
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "python"))
