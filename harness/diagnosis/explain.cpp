@@ -1,8 +1,12 @@
 #include "harness/diagnosis/explain.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
+#include "harness/diagnosis/causes/torch_messages.h"
 #include "harness/diagnosis/fixes/fix_search.h"
 #include "harness/io/input_error.h"
 
@@ -15,6 +19,26 @@ double seconds_after(Instant start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+// A loop may raise at a NaN, but a typo is no reproduction, and nor is a failure on later batches.
+void judge_replay(const TrainingLoop& loop, const Evidence& evidence, Explanation& explanation) {
+  if (!loop.recorded_failure) return;
+  const auto& [failure, steps] = *loop.recorded_failure;
+  Trace recorded{.steps = evidence.trace.steps};
+  recorded.steps.resize(std::min<std::size_t>(recorded.steps.size(), steps));
+  const bool has_failed = evidence.outcome != Outcome::healthy;
+  const auto& fault = evidence.nonfinite;
+  explanation.reproduced =
+      (fault && !fault->swallowed_by && fault->site.step < loop.first_step + steps) ||
+      (has_failed && !recorded.steps.empty() &&
+       (recorded.steps.back().skipped || outcome_of(recorded, nullptr) != Outcome::healthy));
+  if (*explanation.reproduced) return;
+  explanation.notes.push_back(fmt::format(
+      "the failure did not reproduce: the recording shows {}, and its steps ran without one on "
+      "{}.{}",
+      failure, explanation.gpu,
+      has_failed && !evidence.trace.error ? " This one came on later batches." : ""));
+}
+
 Explanation with_reruns(const Evidence& evidence, Trials& trials, const ExplainOptions& options,
                         Instant start) {
   Explanation explanation = without_reruns(trials.loop(), evidence);
@@ -25,6 +49,10 @@ Explanation with_reruns(const Evidence& evidence, Trials& trials, const ExplainO
   explanation.first_fault = diagnosis.fault ? diagnosis.fault : evidence.nonfinite;
   explanation.cause = diagnosis.cause;
   explanation.reason = diagnosis.reason;
+  explanation.reason_is_finding = diagnosis.is_first_finding;
+  if (trials.loop().run_whole && diagnosis.cause == Cause::lost_precision && !diagnosis.fault) {
+    explanation.notes.emplace_back("only the first step was compared with fp32 op by op.");
+  }
   // The reruns can tell that backing off will not help.
   if (diagnosis.cause != Cause::scaler_backing_off) explanation.backing_off_at.reset();
   if (diagnosis.fault) options.on_progress("first fault at " + describe(diagnosis.fault->site));
@@ -69,7 +97,7 @@ Explanation without_reruns(const TrainingLoop& loop, const Evidence& evidence) {
                           .unemulated_ops = evidence.trace.unemulated_ops};
   if (const auto& error = evidence.trace.error) {
     explanation.error = {.text = *error};
-    if (error->find("without overflow") != std::string::npos && evidence.unfit_number) {
+    if (torch_says::number_does_not_fit.is_in(*error) && evidence.unfit_number) {
       explanation.first_fault = evidence.unfit_number;
     }
   }
@@ -78,22 +106,17 @@ Explanation without_reruns(const TrainingLoop& loop, const Evidence& evidence) {
   } else if (stalls_by_skipping(evidence)) {
     explanation.first_fault = evidence.skipped_overflow;
   }
+  judge_replay(loop, evidence, explanation);
   return explanation;
 }
 
-Explanation explain(const TrainingLoop& loop, const ExplainOptions& options) {
-  if (loop.steps < 1) throw InputError(loop.id + " has no step left to explain");
+Explanation explain(const TrainingLoop& loop, const ExplainOptions& options,
+                    std::optional<Evidence> watched) {
+  if (!watched && loop.steps < 1) throw InputError(loop.id + " has no step left to explain");
   const Instant start = std::chrono::steady_clock::now();
   Trials trials(loop, options.on_progress);
-  options.on_progress("watching every op");
-  return with_reruns(gather_evidence(trials), trials, options, start);
-}
-
-Explanation explain(const TrainingLoop& loop, Evidence evidence, const ExplainOptions& options) {
-  const Instant start = std::chrono::steady_clock::now();
-  Trials trials(loop, options.on_progress);
-  compare_with_control(evidence, trials);
-  return with_reruns(evidence, trials, options, start);
+  if (!watched) options.on_progress("watching every op");
+  return with_reruns(gather_evidence(trials, std::move(watched)), trials, options, start);
 }
 
 }  // namespace amp_regress

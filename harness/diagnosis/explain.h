@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "harness/diagnosis/causes/evidence.h"
@@ -19,10 +20,9 @@ struct ExplainOptions {
 
 /// Where the loop's run went wrong, why, and which changes cure it. An exception from
 /// `TrainingLoop::new_run` or from a callback passes through.
-Explanation explain(const TrainingLoop& loop, const ExplainOptions& options = {});
-
-/// The same for a run that has been watched already, and that only `run_whole` can repeat.
-Explanation explain(const TrainingLoop& loop, Evidence evidence, const ExplainOptions& options);
+/// A loop that only `run_whole` can repeat comes with its first run `watched`.
+Explanation explain(const TrainingLoop& loop, const ExplainOptions& options = {},
+                    std::optional<Evidence> watched = {});
 
 /// What one run shows by itself. It has no cause.
 Explanation without_reruns(const TrainingLoop& loop, const Evidence& evidence);

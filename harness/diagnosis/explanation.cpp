@@ -51,14 +51,8 @@ std::string error_text(const Explanation& explanation) {
   return fmt::format("{}: {}\n{}", error->type, error->text, quoted(error->code));
 }
 
-// A cause that was read off the first finding has that finding's words, which stand above it.
-bool repeats_the_finding(const Explanation& explanation) {
-  return !explanation.findings.empty() && !explanation.reason.empty() &&
-         explanation.reason.substr(1) == (explanation.findings[0].text + '.').substr(1);
-}
-
 std::string cause_text(const Explanation& explanation, bool in_detail) {
-  if (explanation.cause == Cause::none || (!in_detail && repeats_the_finding(explanation))) {
+  if (explanation.cause == Cause::none || (!in_detail && explanation.reason_is_finding)) {
     return "";
   }
   return fmt::format("{}  Read more: {} help {}\n", wrapped("Why: " + explanation.reason, 0, 2),

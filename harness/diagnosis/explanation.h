@@ -45,7 +45,8 @@ struct Explanation {
   std::optional<LossComparison> losses;  ///< Empty without a healthy control.
   std::optional<RaisedError> error;
   Cause cause = Cause::none;
-  std::string reason;  ///< The cause in a sentence or two, with its evidence.
+  std::string reason;              ///< The cause in a sentence or two, with its evidence.
+  bool reason_is_finding = false;  ///< It has the words of the first, which stands above it.
   bool searched_for_fixes = false;
   std::vector<Fix> fixes;  ///< Cheapest first.
   std::vector<std::string> tried_in_vain;

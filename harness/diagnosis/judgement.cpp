@@ -33,7 +33,7 @@ Standing standing_of(const Explanation& run) {
   }
   if (run.first_fault) return Standing::hidden_fault;
   if (!run.findings.empty()) return Standing::finding;
-  if (run.reproduced.value_or(false)) return Standing::spike_came_again;
+  if (run.reproduced.value_or(false) && !run.backing_off_at) return Standing::spike_came_again;
   if (run.unseen) return Standing::unseen;
   if (run.backing_off_at) return Standing::backing_off;
   return run.steps == 0 ? Standing::nothing_computed : Standing::healthy;

@@ -1,4 +1,5 @@
 #include "harness/suite/worker.h"
+#include "harness/diagnosis/causes/torch_messages.h"
 
 #include <ATen/Parallel.h>
 #include <c10/util/Exception.h>
@@ -48,8 +49,7 @@ class WorkerWarnings : public c10::WarningHandler {
  public:
   void process(const c10::Warning& warning) override {
     const std::string& message = warning.msg();
-    if (message.find("does not have a deterministic implementation") != std::string::npos ||
-        message.find("non-deterministic algorithm") != std::string::npos) {
+    if (torch_says::not_deterministic.is_in(message)) {
       of_this_job_.insert(message);
     } else if (printed_.insert(message).second) {
       c10::WarningHandler::process(warning);

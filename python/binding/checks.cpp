@@ -27,6 +27,7 @@
 #include "harness/trace/verdict.h"
 #include "harness/training/gradient_record.h"
 #include "harness/training/state.h"
+#include "python/binding/pickling.h"
 #include "python/binding/submodule.h"
 
 namespace py = pybind11;
@@ -56,36 +57,40 @@ void define_scopes(py::module_& module) {
   module.def("repeatable_cuda", &scope_of<DeterministicCuda>);
 }
 
-class Tracer {
+// Each step's gradients in full, for a golden or for the comparison with a resumed run.
+class GradientDigests {
  public:
-  Tracer(const NamedParameters& parameters, const Gpu& gpu) : recorder_(parameters) {
+  explicit GradientDigests(const NamedParameters& parameters) : recorder_(parameters) {}
+
+  void record(double scale) {
+    latest_.loss_scale = scale;
+    recorder_.record(latest_);
+  }
+
+  void add_to_last_step(Trace& trace) {
+    StepRecord& step = trace.steps.at(trace.steps.size() - 1);
     trace.modules = recorder_.modules();
-    trace.environment = gpu.id == plain_cpu_id ? host_environment() : environment_of(gpu);
-    begin_step();
+    latest_.module_norms.resize(trace.modules.size());
+    step.grad_norm = latest_.grad_norm;
+    step.grad_max = latest_.grad_max;
+    step.module_norms = latest_.module_norms;
+    step.digest = std::exchange(latest_, {}).digest;
   }
-
-  void record_gradients(double scale) {
-    step_.loss_scale = scale;
-    recorder_.record(step_);
-  }
-
-  void end_step(float loss, double loss_scale, bool skipped, bool changed_weights) {
-    step_.loss = shortest_decimal(loss);
-    step_.loss_scale = loss_scale;
-    step_.skipped = skipped;
-    step_.changed_weights = changed_weights;
-    trace.steps.push_back(step_);
-    begin_step();
-  }
-
-  Trace trace;
 
  private:
-  void begin_step() { step_ = {.module_norms = std::vector<double>(trace.modules.size())}; }
-
   GradientRecorder recorder_;
-  StepRecord step_;
+  StepRecord latest_;
 };
+
+void add_step(Trace& trace, float loss, double grad_norm, double grad_max, double loss_scale,
+              bool skipped, bool changed_weights) {
+  trace.steps.push_back({.loss = shortest_decimal(loss),
+                         .grad_norm = grad_norm,
+                         .grad_max = grad_max,
+                         .loss_scale = loss_scale,
+                         .skipped = skipped,
+                         .changed_weights = changed_weights});
+}
 
 bool is_sound(const Trace& trace) { return outcome_of(trace, nullptr) == Outcome::healthy; }
 
@@ -94,8 +99,13 @@ void define_traces(py::module_& module) {
       .def_readonly("loss", &StepRecord::loss)
       .def_readonly("grad_norm", &StepRecord::grad_norm)
       .def_readonly("loss_scale", &StepRecord::loss_scale)
-      .def_readonly("skipped", &StepRecord::skipped);
+      .def_readonly("skipped", &StepRecord::skipped)
+      .def_readonly("changed_weights", &StepRecord::changed_weights);
   py::class_<Trace>(module, "Trace")
+      .def(py::init<>())
+      .def(pickling::pickled<Trace>())
+      .def("add_step", &add_step)
+      .def("clear", [](Trace& trace) { trace.steps.clear(); })
       .def_readwrite("id", &Trace::id)
       .def_readwrite("settings", &Trace::settings)
       .def_readwrite("environment", &Trace::environment)
@@ -104,15 +114,21 @@ void define_traces(py::module_& module) {
       .def_readwrite("numerics_revision", &Trace::numerics_revision)
       .def_readwrite("state_digest", &Trace::state_digest)
       .def("__len__", [](const Trace& trace) { return trace.steps.size(); })
-      .def("__getitem__", [](const Trace& trace, std::size_t i) { return trace.steps.at(i); })
+      .def("__getitem__",
+           [](const Trace& trace, std::ptrdiff_t i) {
+             return trace.steps.at(i < 0 ? std::ssize(trace.steps) + i : i);
+           })
+      .def("has_broken_down", &has_broken_down)
       .def("has_ended", &has_ended)
       .def("first_bad_step", &first_bad_step)
       .def("is_sound", &is_sound);
-  py::class_<Tracer>(module, "Tracer")
-      .def(py::init<const NamedParameters&, const Gpu&>())
-      .def("record_gradients", &Tracer::record_gradients)
-      .def("end_step", &Tracer::end_step)
-      .def_readonly("trace", &Tracer::trace);
+  py::class_<GradientDigests>(module, "GradientDigests")
+      .def(py::init<const NamedParameters&>())
+      .def("record", &GradientDigests::record)
+      .def("add_to_last_step", &GradientDigests::add_to_last_step);
+  module.def("environment_of", [](const Gpu& gpu) {
+    return gpu.id == plain_cpu_id ? host_environment() : environment_of(gpu);
+  });
   module.def("digest_of", [](const State& state) {
     const PlainOps plain;
     return digest_of(state);

@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -13,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "harness/diagnosis/causes/torch_messages.h"
 #include "harness/diagnosis/explain.h"
 #include "harness/diagnosis/judgement.h"
 #include "harness/diagnosis/watch/observations.h"
@@ -229,7 +231,8 @@ py::tuple python_settings(const Settings& settings) {
   return py::make_tuple(Gpu(settings.gpu), name_of(settings.precision), name_of(settings.scaler),
                         settings.loss_scale, py::tuple(py::cast(settings.fp32_modules)),
                         settings.remedy, py::tuple(py::cast(settings.fp32_lines)),
-                        settings.weights_seed, py::tuple(py::cast(settings.bf16_modules)));
+                        settings.weights_seed, py::tuple(py::cast(settings.bf16_modules)),
+                        settings.samples_ops);
 }
 
 // `cell` gives the precision and the scaler.
@@ -310,6 +313,10 @@ void define_loops(py::module_& module) {
       .def_readwrite("casts_by_hand", &TrainingLoop::casts_by_hand)
       .def_readwrite("modules_with_other_inputs", &TrainingLoop::modules_with_other_inputs)
       .def_readwrite("watch_options", &TrainingLoop::watch_options)
+      .def("set_recorded_failure",
+           [](TrainingLoop& loop, std::string text, int steps) {
+             loop.recorded_failure = {std::move(text), steps};
+           })
       .def("set_divergence_bound",
            [](TrainingLoop& loop, std::optional<double> bound) {
              loop.measures_divergence = !bound;
@@ -337,11 +344,13 @@ void define_loops(py::module_& module) {
                return run_whole(python_settings(settings), steps, is_watched)
                    .cast<std::optional<Trial>>();
              };
-             return explain(loop, evidence, explain_options(true, progress, on_known));
+             return explain(loop, explain_options(true, progress, on_known), evidence);
            })
       .def("without_reruns", &without_reruns);
   py::class_<Trial>(module, "Trial")
       .def(py::init(&new_trial))
+      .def(py::init(&trial_of), py::arg("trace"), py::arg("watch") = py::none())
+      .def_property_readonly("has_findings", [](const Trial& one) { return !one.findings.empty(); })
       .def(pickling::pickled<Trial>())
       .def_readonly("has_fault", &Trial::has_fault)
       .def_readonly("trace", &Trial::trace)
@@ -361,19 +370,34 @@ void define_loops(py::module_& module) {
 void define_diagnosis(py::module_& module) {
   define_findings(module);
   define_loops(module);
+  module.def("torch_messages_in", [](const std::string& text) {
+    std::map<std::string_view, bool> found;
+    for (const TorchMessage& each : torch_says::all) found[each.name] = each.is_in(text);
+    return found;
+  });
   module.def("read_python_frames", &read_python_frames);
   py::class_<WatchOptions>(module, "WatchOptions")
       .def(py::init([](const std::vector<std::string>& allow, bool names_models,
-                       std::optional<int> rank, bool defers_cpu, bool reads_once_a_step) {
-             return WatchOptions{AllowList(allow), names_models, rank, defers_cpu,
-                                 reads_once_a_step};
+                       std::optional<int> rank, bool defers_cpu, bool reads_once_a_step,
+                       bool samples_ops) {
+             return WatchOptions{AllowList(allow), names_models,      rank,
+                                 defers_cpu,       reads_once_a_step, samples_ops};
            }),
            py::arg("allow") = std::vector<std::string>(), py::arg("names_models") = false,
            py::arg("rank") = py::none(), py::arg("defers_cpu") = false,
-           py::arg("reads_once_a_step") = false);
+           py::arg("reads_once_a_step") = false, py::arg("samples_ops") = false);
   py::class_<Watch>(module, "Watch")
       .def(py::init<const WatchOptions&>(), py::arg("options") = WatchOptions{})
       .def("work", &work_of)
+      .def("has_products",
+           [](const Watch& watch) {
+             return std::ranges::any_of(
+                 watch.observations().sites.modules(),
+                 [](const ModuleWork& one) { return one.multiply_adds > 0; });
+           })
+      .def("has_updated_weights",
+           [](const Watch& watch) { return watch.observations().sites.has_updated_weights(); })
+      .def("note_schedule_ahead", [](const Watch& watch) { ++watch.observations().schedule_lead; })
       .def("narrow_dtype",
            [](const Watch& watch) { return watch.observations().sites.narrow_dtype(); })
       .def("has_fp8_products",

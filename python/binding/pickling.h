@@ -41,7 +41,8 @@ AMP_REGRESS_MEMBERS(StepRecord, loss, grad_norm, grad_max, module_norms, loss_sc
                     changed_weights, digest, measure)
 AMP_REGRESS_MEMBERS(Trace, id, settings, environment, numerics_revision, modules, steps, error,
                     unemulated_ops, state_digest, measure)
-AMP_REGRESS_MEMBERS(Trial, trace, broke_down, has_fault, modules, findings)
+AMP_REGRESS_MEMBERS(SampledOp, fault, values, sources, unit_roundoff, is_product, own_error, key)
+AMP_REGRESS_MEMBERS(Trial, trace, broke_down, has_fault, modules, findings, ops)
 AMP_REGRESS_MEMBERS(Evidence, trace, outcome, headroom, modules, findings, allowed_findings, losses,
                     nonfinite_state, nonfinite, allowed, unfit_number, skipped_overflow, flush,
                     early_change, rounding, parameter_sizes, schedule_lead, poisoned_buffer,

@@ -9,6 +9,7 @@
 #include <ranges>
 
 #include "harness/diagnosis/causes/fp8_causes.h"
+#include "harness/diagnosis/causes/torch_messages.h"
 
 namespace amp_regress {
 namespace {
@@ -49,25 +50,23 @@ MaybeDiagnosis nonfinite_beforehand(const Evidence& evidence, Trials& /*trials*/
 MaybeDiagnosis misused_scaler(const Evidence& evidence, Trials& trials) {
   const auto& error = evidence.trace.error;
   if (!error || !is_dynamic(trials.loop().settings.scaler)) return std::nullopt;
-  const auto says = [&](std::string_view words) { return error->find(words) != std::string::npos; };
-  if (says("step() has already been called") || says("is being called after step()")) {
+  if (torch_says::scaler_not_updated.is_in(*error)) {
     return Diagnosis{Cause::scaler_misused,
                      "The scaler is used again after scaler.step(optimizer), with no "
                      "scaler.update() between. Call that at the end of every step."};
   }
-  if (says("No inf checks were recorded prior to update")) {
+  if (torch_says::scaler_never_stepped.is_in(*error)) {
     return Diagnosis{Cause::scaler_misused,
                      "scaler.update() is called, but the scaler has not stepped the optimiser. "
                      "Call scaler.step(optimizer) in place of optimizer.step()."};
   }
-  if (!says("unscale")) return std::nullopt;
-  if (!evidence.fp16_parameter.empty()) {
+  if (torch_says::fp16_gradients.is_in(*error) && !evidence.fp16_parameter.empty()) {
     return Diagnosis{Cause::fp16_parameters,
                      fmt::format("Trainable parameters such as {} are in fp16, and the scaler "
                                  "refuses to unscale their gradients.",
                                  tensor_name(evidence.fp16_parameter))};
   }
-  if (!says("already")) return std::nullopt;
+  if (!torch_says::unscaled_already.is_in(*error)) return std::nullopt;
   return Diagnosis{Cause::unscaled_twice,
                    "The gradients are unscaled a second time within one step. Unscale once, after "
                    "the last micro-batch."};
@@ -76,7 +75,7 @@ MaybeDiagnosis misused_scaler(const Evidence& evidence, Trials& trials) {
 MaybeDiagnosis unfit_number(const Evidence& evidence, Trials& /*trials*/) {
   const auto& error = evidence.trace.error;
   const auto& fault = evidence.unfit_number;
-  if (!error || !fault || error->find("without overflow") == std::string::npos) return std::nullopt;
+  if (!error || !fault || !torch_says::number_does_not_fit.is_in(*error)) return std::nullopt;
   const double number = fault->reference.value_or(0);
   return Diagnosis{number < 0 ? Cause::mask_overflow : Cause::result_too_large,
                    fmt::format("{} was given {:g}, which fp16 cannot hold, and threw. Take the "
@@ -317,8 +316,17 @@ MaybeDiagnosis scaler_state_lost(const Evidence& evidence, Trials& trials) {
   return std::nullopt;
 }
 
-MaybeDiagnosis schedule_ahead(const Evidence& evidence, Trials& /*trials*/) {
+// Most loops do this, and it seldom matters. So a remedy for it has to cure the run.
+MaybeDiagnosis schedule_ahead(const Evidence& evidence, Trials& trials) {
   if (evidence.schedule_lead == 0) return std::nullopt;
+  const auto& remedies = trials.loop().remedies;
+  const auto own =
+      std::ranges::find(remedies, name_of(Cause::advanced_on_skipped_step), &Remedy::only_for);
+  if (own != remedies.end()) {
+    Settings held = trials.loop().settings;
+    held.remedy = own->name;
+    if (!trials.cures(held)) return std::nullopt;
+  }
   return Diagnosis{Cause::advanced_on_skipped_step,
                    fmt::format("The schedule moves on when the scaler skips a step, so it ends {} "
                                "steps ahead of the optimiser.",
@@ -362,7 +370,7 @@ MaybeDiagnosis first_finding(const Evidence& evidence, Trials& /*trials*/) {
   const Finding& finding = evidence.findings[0];
   std::string reason = finding.text + '.';
   if (!reason.starts_with("aten::")) reason[0] = static_cast<char>(std::toupper(reason[0]));
-  return Diagnosis{finding.cause, reason};
+  return Diagnosis{.cause = finding.cause, .reason = reason, .is_first_finding = true};
 }
 
 // These need no rerun to be sure of, and the first may make backward() throw.
@@ -371,7 +379,7 @@ MaybeDiagnosis mishandled_gradients(const Evidence& evidence, Trials& trials) {
   const Cause cause = evidence.findings[0].cause;
   if (cause != Cause::autocast_cache && cause != Cause::unscaled_twice) return std::nullopt;
   const auto& error = evidence.trace.error;
-  if (error && error->find("does not require grad") == std::string::npos) return std::nullopt;
+  if (error && !torch_says::no_graph.is_in(*error)) return std::nullopt;
   return first_finding(evidence, trials);
 }
 

@@ -12,6 +12,7 @@ struct Diagnosis {
   Cause cause = Cause::none;
   std::string reason;
   std::optional<Fault> fault;
+  bool is_first_finding = false;
 };
 
 /// Weighs the evidence, and settles what it leaves open by rerunning.

@@ -21,7 +21,7 @@ constexpr std::size_t snapshot_bytes_limit = std::size_t{1} << 27U;
 // One step of the run, with the weights that it started from.
 struct Snapshot {
   State weights;
-  StepSample sample;
+  SampledOps ops;
 };
 
 bool is_buffer(const std::string& name, const at::Tensor& tensor) {
@@ -87,7 +87,6 @@ Evidence watch_whole_run(const TrainingLoop& loop, std::map<int, Snapshot>& snap
   Watch watch(loop.watch_options);
   watch.begin_step(loop.first_step);
   const std::optional<Fault> nonfinite_state = first_nonfinite_in(first_state, watch);
-  int schedule_lead = 0;
   Watch::Observations& seen = watch.observations();
   seen.margins.set_period_length((loop.steps + periods_in_a_run - 1) / periods_in_a_run);
 
@@ -96,20 +95,20 @@ Evidence watch_whole_run(const TrainingLoop& loop, std::map<int, Snapshot>& snap
     const double position = schedule_position(state);
     if (!watch.first_fault() && is_snapshot_step(i, loop.steps, state)) {
       snapshots[i].weights = copy_of_weights(state);
-      seen.sample = &snapshots[i].sample;
+      seen.sample.emplace();
     }
     watch_step(*run, watch, loop.first_step + i, loop.settings.scaler);
-    seen.sample = nullptr;
+    if (seen.sample) snapshots[i].ops = seen.sample->ops();
+    seen.sample.reset();
     const Trace& trace = run->trace();
     if (!trace.error && trace.steps.back().skipped && schedule_position(run->state()) > position) {
-      ++schedule_lead;
+      ++seen.schedule_lead;
     }
   }
   watch.stop();
 
   Evidence evidence = evidence_from(watch, run->trace(), run->state());
   evidence.nonfinite_state = nonfinite_state;
-  evidence.schedule_lead = schedule_lead;
   return evidence;
 }
 
@@ -127,13 +126,21 @@ std::optional<Fault> first_departure(const TrainingLoop& loop,
       const PlainOps plain;
       if (snapshot.weights.contains(name)) tensor.copy_(snapshot.weights.at(name));
     }
-    StepSample exact;
-    Watch watch;
-    watch.observations().sample = &exact;
+    Watch watch({.samples_ops = true});
     watch_step(*run, watch, loop.first_step + step++, Scaler::off);
-    if (auto fault = snapshot.sample.departure_from(exact)) return fault;
+    if (auto fault = departure_of(snapshot.ops, trial_of({}, &watch).ops)) return fault;
   }
   return std::nullopt;
+}
+
+// Two whole runs have the same weights only in their first step.
+std::optional<Fault> departure_in_first_step(Trials& trials) {
+  Settings own = trials.loop().settings;
+  own.samples_ops = true;
+  const Trial* const sampled = trials.run_watched(own, 1);
+  const Trial* const exact = trials.run_watched({.gpu = own.gpu, .samples_ops = true}, 1);
+  if (sampled == nullptr || exact == nullptr) return std::nullopt;
+  return departure_of(sampled->ops, exact->ops);
 }
 
 }  // namespace
@@ -180,7 +187,8 @@ Evidence evidence_from(const Watch& watch, const Trace& trace, const State& stat
   evidence.flush = seen.findings.underflow().flush();
   evidence.findings = watch.findings();
   evidence.allowed_findings = watch.allowed_findings();
-  evidence.early_change = seen.scaler.early_change();
+  evidence.early_change = seen.findings.clipping().first_change();
+  evidence.schedule_lead = seen.schedule_lead;
   inspect_final_state(state, evidence);
   evidence.allowed = seen.faults.first_allowed();
   // An op such as argmax may have hidden it in one use, while the model's output kept it.
@@ -194,20 +202,16 @@ Evidence evidence_from(const Watch& watch, const Trace& trace, const State& stat
   return evidence;
 }
 
-void compare_with_control(Evidence& evidence, Trials& trials) {
-  if (evidence.outcome != Outcome::healthy) return;
-  evidence.losses = trials.compare(evidence.trace);
-  if (evidence.losses && evidence.losses->has_diverged) evidence.outcome = Outcome::diverged;
-}
-
-Evidence gather_evidence(Trials& trials) {
+Evidence gather_evidence(Trials& trials, std::optional<Evidence> watched) {
   const TrainingLoop& loop = trials.loop();
   std::map<int, Snapshot> snapshots;
-  Evidence evidence = watch_whole_run(loop, snapshots);
-  compare_with_control(evidence, trials);
+  Evidence evidence = watched ? std::move(*watched) : watch_whole_run(loop, snapshots);
+  if (evidence.outcome == Outcome::healthy) evidence.losses = trials.compare(evidence.trace);
+  if (evidence.losses && evidence.losses->has_diverged) evidence.outcome = Outcome::diverged;
   if (evidence.outcome == Outcome::diverged && !evidence.nonfinite &&
       loop.settings.precision != Precision::fp32) {
-    evidence.rounding = first_departure(loop, snapshots);
+    evidence.rounding =
+        loop.run_whole ? departure_in_first_step(trials) : first_departure(loop, snapshots);
   }
   return evidence;
 }

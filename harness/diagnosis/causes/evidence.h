@@ -48,10 +48,8 @@ std::optional<Fault> first_nonfinite_in(const State& state, const Watch& watch);
 /// Of a run that has ended, with its state as it left it. The outcome is judged without a control.
 Evidence evidence_from(const Watch& watch, const Trace& trace, const State& state);
 
-/// Judges a run that is healthy by itself against the control.
-void compare_with_control(Evidence& evidence, Trials& trials);
-
-/// Trains the loop with its own settings.
-Evidence gather_evidence(Trials& trials);
+/// Trains the loop with its own settings, unless that run has been `watched` already, and compares
+/// it with fp32.
+Evidence gather_evidence(Trials& trials, std::optional<Evidence> watched);
 
 }  // namespace amp_regress

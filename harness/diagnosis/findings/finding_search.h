@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "harness/diagnosis/findings/early_clipping.h"
 #include "harness/diagnosis/findings/fp8/fp8_search.h"
 #include "harness/diagnosis/findings/gradient_underflow.h"
 #include "harness/diagnosis/findings/tally.h"
@@ -21,6 +22,10 @@ class FindingSearch {
 
   void note_start(const ObservedOp& op) { fp8_.note_start(op); }
   void note(const ObservedOp& op, const OpCall& call, double loss_scale);
+  /// Once the op's ranges are known, which on a GPU may be at the end of the step.
+  void note_values(const ObservedOp& op, const ScalerTracker& scaler) {
+    clipping_.note(op, sites_, scaler, tally_);
+  }
 
   /// Call after `judge_readings`, and before the readings are cleared.
   void end_step();
@@ -37,6 +42,7 @@ class FindingSearch {
     fp8_.judge();
   }
   [[nodiscard]] const GradientUnderflow& underflow() const { return underflow_; }
+  [[nodiscard]] const EarlyClipping& clipping() const { return clipping_; }
 
  private:
   void examine(Tally& tally);
@@ -46,6 +52,7 @@ class FindingSearch {
   TapeWriter writer_;
   Fp8Search fp8_;
   GradientUnderflow underflow_;
+  EarlyClipping clipping_;
   Tally tally_;
   bool writes_ = true;
   bool is_whole_step_ = true;

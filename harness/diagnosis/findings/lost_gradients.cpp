@@ -1,11 +1,12 @@
-// Gradients that never reach their parameter, or reach it far too small. Those that underflow are
-// found by GradientUnderflow, which needs more than a sample.
+// Gradients that never reach their parameter, or reach it far too small. GradientUnderflow and
+// EarlyClipping find those that need more than a sample.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
 
 #include "harness/diagnosis/findings/detectors.h"
+#include "harness/diagnosis/observed/scaler_tracker.h"
 
 namespace amp_regress {
 namespace {
@@ -13,7 +14,6 @@ namespace {
 constexpr Rule detached_cast_rule{FindingKind::lost_gradients, Cause::autocast_cache};
 constexpr Rule stale_cast_rule{FindingKind::lost_gradients, Cause::autocast_cache};
 constexpr Rule unscaling_rule{FindingKind::lost_gradients, Cause::unscaled_twice};
-constexpr Rule clipping_rule{FindingKind::lost_gradients, Cause::changed_while_scaled};
 
 // Autocast keeps each weight's cast until its outermost region ends, however that was made.
 void judge_cached_casts(const TapeOp& op, const Tape& tape, Tally& tally) {
@@ -52,28 +52,7 @@ double factor_of(const TapeOp& op) {
   return op.role == Role::mul ? op.inputs[1].at(0) : 1 / op.inputs[1].at(0);
 }
 
-constexpr double least_telling_scale = 512;
-
-// Clipping takes the loss scale out of the gradients, and the scaler then divides by it anyway. A
-// bound that has been multiplied by the scale leaves a factor near 1.
-void judge_clipping(const TapeOp& scaling, const TapeOp& unscaling, const Tape& tape,
-                    Tally& tally) {
-  const double inverse = factor_of(unscaling);
-  const TapeOp* const bound =
-      tape.maker_of({.value = tape.original_of(scaling.inputs.back().value)});
-  if (scaling.role != Role::mul || bound == nullptr || bound->role != Role::clamp) return;
-  const double factor = factor_of(scaling);
-  if (!(factor > 0) || inverse * least_telling_scale > 1) return;  // 0 in a step that is skipped.
-  if (factor > std::sqrt(inverse)) return tally.note_sound(clipping_rule, scaling.site);
-  const std::string text = fmt::format(
-      "the gradients are clipped while they are still scaled by {:g}, so they end up "
-      "{:.0f} times too small",
-      1 / inverse, 1 / std::max(factor, inverse));
-  tally.note_damage(clipping_rule, {.site = scaling.site, .size = 1 - factor, .text = text});
-}
-
-// Division by hand counts too, if it is by the scaler's own scale. A small scale might equal the
-// number of micro-batches or of ranks.
+// Division by hand counts too, if it is by the scaler's own scale.
 void judge_unscaling(const Tape& tape, Tally& tally) {
   std::map<int, std::vector<const TapeOp*>> earlier;  // By the value that they left.
   for (const TapeOp& op : tape.ops) {
@@ -97,9 +76,6 @@ void judge_unscaling(const Tape& tape, Tally& tally) {
           "too small",
           1 / factor);
       tally.note_damage(unscaling_rule, {.site = op.site, .size = 1 - factor, .text = text});
-    }
-    if (op.role == Role::unscale && !scalings.empty()) {
-      judge_clipping(*scalings.back(), op, tape, tally);
     }
     scalings.push_back(&op);
     earlier[op.result.value] = std::move(scalings);

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "harness/diagnosis/findings/detectors.h"
@@ -14,16 +15,20 @@ constexpr Rule lost_update_rule{FindingKind::lost_updates, Cause::updates_rounde
 // By magnitude, not by count: every optimiser has many tiny updates that carry no weight.
 constexpr double harmful_update_loss = 0.5;
 
+enum class Updated : std::uint8_t { weights, state, running_statistics };
+
 void judge_update(const Site& site, const StateChange& change, double share, Format format,
-                  std::string_view what, Tally& tally) {
+                  Updated what, Tally& tally) {
   if (share < harmful_update_loss) return tally.note_sound(lost_update_rule, site);
   const std::string dtype(name_of(format));
   const std::string text = fmt::format(
       "{} of the updates to {} {} were rounded away: they reach {:.2g}, which is under half the "
       "distance between neighbouring {} values",
-      percent(share), dtype, what, change.largest_lost, dtype);
+      percent(share), dtype,
+      std::array{"weights", "state", "running statistics"}.at(static_cast<std::size_t>(what)),
+      change.largest_lost, dtype);
   Finding finding{.site = site, .size = share, .text = text};
-  if (what == "weights") {  // No other state holds the loss up.
+  if (what == Updated::weights) {  // No other state holds the loss up.
     finding.fault = {.site = site,
                      .kind = FaultKind::update_lost,
                      .result = {.name = "result", .dtype = dtype},
@@ -57,7 +62,8 @@ void judge_state(const StateChanges& state, Tally& tally) {
     lost = named->lost;
   }
   judge_update(state.site_of(*named->op), *named, named->lost > 0 ? lost / wanted : 0,
-               named->op->result.format, state.state->is_trained ? "weights" : "state", tally);
+               named->op->result.format,
+               state.state->is_trained ? Updated::weights : Updated::state, tally);
 }
 
 // The inside of a fused kernel is not seen, so its step is worked out from the moments it leaves.
@@ -86,8 +92,8 @@ void judge_fused_step(const TapeOp& op, const Tape& tape, Tally& tally) {
   }
   if (change.wanted == 0) return;
   const StateChanges state{.state = &tape.values[op.inputs[0].value]};
-  judge_update(state.site_of(op), change, change.lost / change.wanted, op.result.format, "weights",
-               tally);
+  judge_update(state.site_of(op), change, change.lost / change.wanted, op.result.format,
+               Updated::weights, tally);
 }
 
 // A running statistic may rest near the batch's. It is stuck if it cannot close a gap that shifts
@@ -120,7 +126,7 @@ void judge_batch_norm(const TapeOp& op, Tally& tally) {
     }
   }
   judge_update(op.site, change, stuck / static_cast<double>(mean->sample.size()), mean->format,
-               "running statistics", tally);
+               Updated::running_statistics, tally);
 }
 
 }  // namespace

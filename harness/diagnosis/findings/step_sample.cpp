@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
+#include "harness/diagnosis/observed/masks.h"
 #include "harness/diagnosis/observed/tensor_facts.h"
 #include "harness/dispatch/tensor_elements.h"
 
@@ -32,12 +34,11 @@ std::vector<double> sample_of(const at::Tensor& tensor) {
 }
 
 double relative_error(const std::vector<double>& values, const std::vector<double>& exact) {
-  constexpr double mask_size = 6e4;
   double differences = 0;
   double squares = 0;
   for (std::size_t i = 0; i < std::min(values.size(), exact.size()); ++i) {
     // Each format has a mask value of its own.
-    const bool is_mask = values[i] < -mask_size && exact[i] < -mask_size;
+    const bool is_mask = is_masked(values[i]) && is_masked(exact[i]);
     if (is_mask || !std::isfinite(values[i] - exact[i])) continue;
     differences += std::pow(values[i] - exact[i], 2);
     squares += std::pow(exact[i], 2);
@@ -66,6 +67,34 @@ double unit_roundoff_of(const ObservedOp& op, at::ScalarType type) {
   return format == Format::fp32 ? 0 : std::ldexp(1, -limits_of(format).fraction_bits - 1);
 }
 
+std::size_t culprit_behind(const SampledOps& results, std::size_t place,
+                           const std::vector<double>& errors) {
+  const auto size_of_error = [&](std::size_t source) {
+    return errors[source] * results[source].fault.result.range.largest();
+  };
+  while (!results[place].sources.empty()) {
+    const SampledOp& result = results[place];
+    const std::size_t source = std::ranges::max(result.sources, {}, size_of_error);
+
+    // A product may round its operands and its sums too. Any other op rounds once, so an error
+    // above that was handed to it.
+    const bool is_own = result.is_product ? errors[place] <= 4 * result.unit_roundoff ||
+                                                errors[source] < errors[place] / 2
+                                          : errors[place] <= result.unit_roundoff;
+    if ((result.unit_roundoff > 0 && is_own) || errors[source] == 0) break;
+    place = source;
+  }
+  return place;
+}
+
+std::map<std::string, std::vector<std::size_t>> places_by_key(const SampledOps& ops) {
+  std::map<std::string, std::vector<std::size_t>> places;
+  for (std::size_t i = 0; i < ops.size(); ++i) {
+    if (!ops[i].key.empty()) places[ops[i].key].push_back(i);
+  }
+  return places;
+}
+
 }  // namespace
 
 void StepSample::note(const ObservedOp& op, const SiteTracker& sites) {
@@ -73,10 +102,10 @@ void StepSample::note(const ObservedOp& op, const SiteTracker& sites) {
   if (sites.phase() != Phase::forward || op.outputs().empty()) return;
   if (results_.size() == results_limit) return;
   const Operand& output = op.outputs()[0];
-  Result result{.fault = op.fault(sites.site(op), FaultKind::rounding, output),
-                .values = sample_of(output.tensor),
-                .unit_roundoff = unit_roundoff_of(op, output.tensor.scalar_type()),
-                .is_product = op.multiply_adds() > 0};
+  SampledOp result{.fault = op.fault(sites.site(op), FaultKind::rounding, output),
+                   .values = sample_of(output.tensor),
+                   .unit_roundoff = unit_roundoff_of(op, output.tensor.scalar_type()),
+                   .is_product = op.multiply_adds() > 0};
   if (is_exact(op, result.values)) result.unit_roundoff = 0;
   for (const Operand& input : op.inputs()) {
     const auto maker = makers_.find(storage_key(input.tensor));
@@ -92,43 +121,25 @@ void StepSample::note(const ObservedOp& op, const SiteTracker& sites) {
   } else if (std::ranges::any_of(op.inputs(), has_axes)) {  // Scalars alone may be a scaled loss.
     result.key = fmt::format("{} {} {}", result.fault.site.module, op.base_name(),
                              result.fault.result.shape);
-    by_key_[result.key].push_back(results_.size());
   }
   makers_.insert_or_assign(storage_key(output.tensor),
                            Maker{output.tensor.storage().getWeakStorageImpl(), results_.size()});
   results_.push_back(std::move(result));
 }
 
-std::size_t StepSample::culprit_behind(std::size_t place, const std::vector<double>& errors) const {
-  const auto size_of_error = [&](std::size_t source) {
-    return errors[source] * results_[source].fault.result.range.largest();
-  };
-  while (!results_[place].sources.empty()) {
-    const Result& result = results_[place];
-    const std::size_t source = std::ranges::max(result.sources, {}, size_of_error);
-
-    // A product may round its operands and its sums too. Any other op rounds once, so an error
-    // above that was handed to it.
-    const bool is_own = result.is_product ? errors[place] <= 4 * result.unit_roundoff ||
-                                                errors[source] < errors[place] / 2
-                                          : errors[place] <= result.unit_roundoff;
-    if ((result.unit_roundoff > 0 && is_own) || errors[source] == 0) break;
-    place = source;
-  }
-  return place;
-}
-
-std::optional<Fault> StepSample::departure_from(const StepSample& exact) const {
+std::optional<Fault> departure_of(const SampledOps& results, const SampledOps& exact) {
+  const auto places = places_by_key(results);
+  const auto exact_places = places_by_key(exact);
   std::vector<double> errors;
-  std::vector<const Result*> twins;
-  for (const Result& result : results_) {
+  std::vector<const SampledOp*> twins;
+  for (const SampledOp& result : results) {
     const std::size_t place = errors.size();
-    const Result* twin = nullptr;
-    const auto theirs = exact.by_key_.find(result.key);
+    const SampledOp* twin = nullptr;
+    const auto theirs = exact_places.find(result.key);
     // Where the runs differ in how often they call an op, there is no telling which call is which.
-    if (theirs != exact.by_key_.end() && theirs->second.size() == by_key_.at(result.key).size()) {
-      const std::vector<std::size_t>& ours = by_key_.at(result.key);
-      twin = &exact.results_[theirs->second[std::ranges::lower_bound(ours, place) - ours.begin()]];
+    if (theirs != exact_places.end() && theirs->second.size() == places.at(result.key).size()) {
+      const std::vector<std::size_t>& ours = places.at(result.key);
+      twin = &exact[theirs->second[std::ranges::lower_bound(ours, place) - ours.begin()]];
     }
     double inherited = 0;
     for (const std::size_t source : result.sources) inherited = std::max(inherited, errors[source]);
@@ -137,12 +148,12 @@ std::optional<Fault> StepSample::departure_from(const StepSample& exact) const {
                                      : std::hypot(inherited, result.own_error.value_or(0)));
     if (errors[place] < far_error) continue;
 
-    const std::size_t culprit = culprit_behind(place, errors);
-    if (results_[culprit].unit_roundoff == 0) {  // The runs differ for another reason.
+    const std::size_t culprit = culprit_behind(results, place, errors);
+    if (results[culprit].unit_roundoff == 0) {  // The runs differ for another reason.
       errors[place] = 0;
       continue;
     }
-    Fault fault = results_[culprit].fault;
+    Fault fault = results[culprit].fault;
     fault.showed_at = result.fault.site;
     fault.share = errors[place];
     if (twins[culprit] != nullptr) fault.reference = twins[culprit]->fault.result.range.largest();

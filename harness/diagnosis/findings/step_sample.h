@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -13,32 +12,31 @@
 
 namespace amp_regress {
 
-/// A few values of each op's result in one step, and which ops fed which.
+/// A few values of one op's result, and which ops fed it.
+struct SampledOp {
+  Fault fault;
+  std::vector<double> values;
+  std::vector<std::size_t> sources;  ///< Places among the step's ops.
+  double unit_roundoff = 0;          ///< Of the format that it rounded to; 0 if it did not.
+  bool is_product = false;
+  /// For a copy or a cast, which the fp32 run may not have: the error that it added.
+  std::optional<double> own_error;
+  std::string key;  ///< The same for this op in both runs.
+};
+
+using SampledOps = std::vector<SampledOp>;
+
+/// Finds the first result that is far from `exact`, the same step from the same weights in fp32,
+/// and from there goes back to the op that rounded.
+std::optional<Fault> departure_of(const SampledOps& results, const SampledOps& exact);
+
 class StepSample {
  public:
   void note(const ObservedOp& op, const SiteTracker& sites);
-
-  /// Finds the first result that is far from `exact`, a sample of the same step from the same
-  /// weights in fp32, and from there goes back to the op that rounded.
-  [[nodiscard]] std::optional<Fault> departure_from(const StepSample& exact) const;
+  [[nodiscard]] const SampledOps& ops() const { return results_; }
 
  private:
-  struct Result {
-    Fault fault;
-    std::vector<double> values;
-    std::vector<std::size_t> sources;  ///< Places in `results_`.
-    double unit_roundoff = 0;          ///< Of the format that it rounded to; 0 if it did not.
-    bool is_product = false;
-    /// For a copy or a cast, which the fp32 run may not have: the error that it added.
-    std::optional<double> own_error;
-    std::string key;  ///< The same for this op in both runs.
-  };
-
-  [[nodiscard]] std::size_t culprit_behind(std::size_t place,
-                                           const std::vector<double>& errors) const;
-
-  std::vector<Result> results_;
-  std::map<std::string, std::vector<std::size_t>> by_key_;
+  SampledOps results_;
   struct Maker {
     c10::weak_intrusive_ptr<c10::StorageImpl> memory;  ///< Keeps its address from being reused.
     std::size_t place = 0;

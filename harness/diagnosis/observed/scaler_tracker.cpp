@@ -3,11 +3,6 @@
 #include "harness/diagnosis/observed/tensor_facts.h"
 
 namespace amp_regress {
-namespace {
-
-constexpr std::size_t changes_limit = 16;
-
-}  // namespace
 
 void ScalerTracker::set_loss_scale(double scale, bool is_dynamic) {
   scale_ = scale;
@@ -16,7 +11,7 @@ void ScalerTracker::set_loss_scale(double scale, bool is_dynamic) {
 }
 
 void ScalerTracker::note(const ObservedOp& op, const SiteTracker& sites) {
-  if (op.base_name() == "_amp_foreach_non_finite_check_and_unscale") return note_check(op);
+  if (checks_gradients(op)) return note_check(op);
   // With sharded gradients the overflow may lie in another rank's shard, and the ranks share flags.
   for (const Operand& output : op.outputs()) {
     if (has_checked_ && output.is_written && storage_key(output.tensor) == overflow_flag_) {
@@ -24,13 +19,6 @@ void ScalerTracker::note(const ObservedOp& op, const SiteTracker& sites) {
     }
   }
   if (sites.phase() == Phase::backward) has_updated_ = false;
-  if (sites.phase() == Phase::backward && !changes_.empty()) changes_.clear();
-  if (sites.phase() != Phase::update || !is_dynamic_ || has_checked_ || early_change_) return;
-  for (const Operand& output : op.outputs()) {
-    if (!output.is_written || changes_.size() == changes_limit) continue;
-    changes_.try_emplace(storage_key(output.tensor),
-                         op.fault(sites.site(op, &output), FaultKind::out_of_order, output));
-  }
 }
 
 void ScalerTracker::note_check(const ObservedOp& op) {
@@ -44,16 +32,7 @@ void ScalerTracker::note_check(const ObservedOp& op) {
   for (const Operand& gradient : op.inputs()) {
     if (gradient.name != "self") continue;
     found_overflow_ = found_overflow_ || gradient.range().nonfinite() > 0;
-    const auto change = changes_.find(storage_key(gradient.tensor));
-    if (change == changes_.end() || early_change_) continue;
-    early_change_ = change->second;
-    early_change_->loss_scale = scale_;
   }
-}
-
-void ScalerTracker::end_step() {
-  has_checked_ = found_overflow_ = false;
-  changes_.clear();
 }
 
 }  // namespace amp_regress

@@ -115,12 +115,15 @@ void SiteTracker::note(const ObservedOp& op) {
     phase_ = Phase::forward;  // Also while backward replays a checkpointed block.
   } else if (torch::autograd::get_current_node() != nullptr) {
     phase_ = Phase::backward;
+    trained_at_update_.reset();
+    has_written_weights_ = false;
   } else if (phase_ != Phase::forward) {
     const bool builds_graph = !op.is_view() && !op.only_inspects() && at::GradMode::is_enabled() &&
                               std::ranges::any_of(op.inputs(), is_differentiated);
     phase_ = builds_graph ? Phase::forward : Phase::update;
   }
   if (phase_ == Phase::forward) note_code();
+  if (phase_ == Phase::update) note_update(op);
   const double work = phase_ == Phase::forward ? op.multiply_adds() : 0;
   if (work == 0) return;
   modules_[module()].multiply_adds += work;
@@ -129,6 +132,26 @@ void SiteTracker::note(const ObservedOp& op) {
   if (!is_low_precision(dtype)) return;
   modules_[module()].in_low_precision += work;
   if (narrow_dtype_.empty()) narrow_dtype_ = dtype_name(dtype);
+}
+
+std::unordered_set<const void*> SiteTracker::trained_memory() const {
+  std::unordered_set<const void*> memory;
+  for (const auto& [name, weak] : names_) {
+    const at::Tensor named(weak.lock());
+    if (is_watchable(named) && named.requires_grad()) memory.insert(storage_key(named));
+  }
+  return memory;
+}
+
+void SiteTracker::note_update(const ObservedOp& op) {
+  if (!trained_at_update_) trained_at_update_ = trained_memory();
+  for (const Operand& output : op.outputs()) {
+    has_written_weights_ |= trained_at_update_->contains(storage_key(output.tensor));
+  }
+}
+
+bool SiteTracker::has_updated_weights() const {
+  return has_written_weights_ || (trained_at_update_ && trained_at_update_ != trained_memory());
 }
 
 std::size_t SiteTracker::module() const {

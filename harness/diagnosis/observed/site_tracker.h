@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -94,6 +95,10 @@ class SiteTracker {
   /// The name of the state that shares this tensor's memory; empty if none does.
   [[nodiscard]] std::string name_of(const at::Tensor& tensor) const;
 
+  /// Whether a trained weight has been written or replaced since the latest backward pass, even
+  /// with the values that it had.
+  [[nodiscard]] bool has_updated_weights() const;
+
   /// In order of first call. The first stands for all code outside them.
   [[nodiscard]] const std::vector<ModuleWork>& modules() const { return modules_; }
 
@@ -102,6 +107,8 @@ class SiteTracker {
 
   void note_running_module();
   void note_code();
+  void note_update(const ObservedOp& op);
+  [[nodiscard]] std::unordered_set<const void*> trained_memory() const;
   [[nodiscard]] Site site_in(const std::string& path, const ObservedOp& op) const;
   [[nodiscard]] std::string owner_of(const at::Tensor& tensor) const;
 
@@ -119,6 +126,8 @@ class SiteTracker {
   /// The code that made the autograd nodes ahead of each sequence number.
   std::deque<std::pair<std::uint64_t, CallSite>> code_history_;
   std::vector<std::pair<std::string, WeakTensor>> names_;
+  std::optional<std::unordered_set<const void*>> trained_at_update_;
+  bool has_written_weights_ = false;
 };
 
 /// "a.b" for "model.a.b.weight", or for "optimizer.a.b.weight.exp_avg".

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/diagnosis/findings/step_sample.h"
 #include "harness/diagnosis/observed/site_tracker.h"
 #include "harness/diagnosis/watch/watch.h"
 #include "harness/gpu/gpu.h"
@@ -38,6 +39,7 @@ struct Settings {
   int weights_seed = 0;
   /// In an fp8 run: each multiplies in bf16 instead, forward and backward.
   std::vector<std::string> bf16_modules;
+  bool samples_ops = false;  ///< For `run_whole`: its watch gets the option of this name.
 };
 
 /// One run of the loop, from the same state, data and random numbers as every other. Only one lives
@@ -68,6 +70,7 @@ struct Trial {
   bool has_fault = false;   ///< This and the rest are only known if it was watched.
   std::vector<ModuleWork> modules;
   std::vector<FindingMark> findings;
+  SampledOps ops;
 };
 
 /// A change to the loop itself that its author offers as a possible fix.
@@ -78,12 +81,19 @@ struct Remedy {
   std::string only_for;  ///< The name of the one cause that it is tried for; empty for any.
 };
 
+/// The failure that a replay should come to.
+struct RecordedFailure {
+  std::string text;  ///< To follow "the recording shows".
+  int steps = 0;     ///< Those that were recorded. Later ones have other batches.
+};
+
 struct TrainingLoop {
   std::string id;  ///< For the heading, and for explain.json.
   Settings settings;
   int steps = 0;  ///< To train in each run.
   /// The number of the first step, where a run starts from a checkpoint or a recording.
   int first_step = 0;
+  std::optional<RecordedFailure> recorded_failure;
   std::vector<Remedy> remedies;
   /// These three shape the lines of a fix.
   bool has_16_bit_weights = false;

@@ -1,7 +1,6 @@
 #include "harness/diagnosis/reruns/trials.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <ranges>
@@ -17,6 +16,16 @@ bool has_broken_down(const Trace& trace) {
   return first_bad_step(last).has_value();
 }
 
+Trial trial_of(const Trace& trace, const Watch* watch) {
+  Trial trial{.trace = trace, .has_fault = watch != nullptr && watch->first_fault()};
+  trial.broke_down = trial.has_fault || trace.error || first_bad_step(trace);
+  if (watch == nullptr) return trial;
+  trial.modules = watch->observations().sites.modules();
+  for (const Finding& finding : watch->findings()) trial.findings.push_back(mark_of(finding));
+  if (const auto& sample = watch->observations().sample) trial.ops = sample->ops();
+  return trial;
+}
+
 void watch_step(Run& run, Watch& watch, int step, Scaler scaler) {
   watch.begin_step(step);
   watch.name_tensors(run.state());
@@ -29,10 +38,12 @@ Settings Trials::control_settings() const {
 }
 
 const Trial* Trials::run(const Settings& settings, int steps) {
-  const std::string key =
-      fmt::format("{} {} {} {} {} {}", describe(settings), settings.fp32_modules,
-                  settings.bf16_modules, settings.fp32_lines, steps, watches_);
-  const auto [entry, is_new] = trials_.try_emplace(key);
+  // The binding names every member, so that a new one cannot be left out of the key.
+  const auto& [gpu, precision, scaler, scale, in_fp32, remedy, is_control, lines, seed, in_bf16,
+               samples] = settings;
+  const auto [entry, is_new] =
+      trials_.try_emplace(Key(gpu.id, precision, scaler, scale, in_fp32, remedy, is_control, lines,
+                              seed, in_bf16, samples, steps, watches_));
   std::optional<Trial>& trial = entry->second;
   if (!is_new) return trial ? &*trial : nullptr;
 
@@ -62,13 +73,7 @@ std::optional<Trial> Trials::run_stepwise(const Settings& settings, int steps) c
     watch ? watch_step(*run, *watch, loop_.first_step + i, settings.scaler) : run->step(nullptr);
     broke_down = has_broken_down(run->trace()) || (watch && watch->first_fault());
   }
-  Trial trial{.trace = run->trace(), .broke_down = broke_down};
-  if (watch) {
-    trial.has_fault = watch->first_fault().has_value();
-    trial.modules = watch->observations().sites.modules();
-    for (const Finding& finding : watch->findings()) trial.findings.push_back(mark_of(finding));
-  }
-  return trial;
+  return trial_of(run->trace(), watch ? &*watch : nullptr);
 }
 
 bool Trials::survives(const Settings& settings, int steps) {
@@ -144,6 +149,7 @@ std::string Trials::describe(const Settings& settings) const {
         ", {} in {}", modules.size() == 1 ? modules[0] : fmt::format("{} modules", modules.size()),
         format);
   };
+  if (settings.samples_ops) text += ", op by op";
   add_modules(settings.fp32_modules, "fp32");
   add_modules(settings.bf16_modules, "bf16");
   return text;

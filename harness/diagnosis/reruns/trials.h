@@ -5,7 +5,9 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 #include <utility>
+#include <vector>
 
 #include "harness/diagnosis/reruns/training_loop.h"
 
@@ -13,6 +15,9 @@ namespace amp_regress {
 
 /// Whether the last step threw, or had a non-finite loss or gradients that nothing excuses.
 bool has_broken_down(const Trace& trace);
+
+/// Without a watch, only the trace can show that the run broke down.
+Trial trial_of(const Trace& trace, const Watch* watch);
 
 /// Tells the watch of the step, and trains it.
 void watch_step(Run& run, Watch& watch, int step, Scaler scaler);
@@ -75,6 +80,10 @@ class Trials {
   [[nodiscard]] std::string describe(const Settings& settings) const;
 
  private:
+  using Names = std::vector<std::string>;
+  using Key = std::tuple<std::string, Precision, Scaler, std::optional<double>, Names, std::string,
+                         bool, Names, int, Names, bool, int, bool>;
+
   const Trace* sound_run(int weights_seed);
   [[nodiscard]] std::optional<Trial> run_stepwise(const Settings& settings, int steps) const;
 
@@ -85,7 +94,7 @@ class Trials {
   std::optional<std::set<std::string>> tolerated_findings_;
   std::optional<int> healthy_steps_;
   std::optional<std::string> control_error_;
-  std::map<std::string, std::optional<Trial>> trials_;
+  std::map<Key, std::optional<Trial>> trials_;
 };
 
 }  // namespace amp_regress

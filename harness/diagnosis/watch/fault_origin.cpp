@@ -7,14 +7,12 @@
 #include <cmath>
 #include <optional>
 
+#include "harness/diagnosis/observed/masks.h"
 #include "harness/diagnosis/observed/tensor_facts.h"
 #include "harness/dispatch/tensor_elements.h"
 
 namespace amp_regress {
 namespace {
-
-// No activation is this low by accident; masks use -1e9, -1e30 or their format's lowest value.
-constexpr double highest_mask_value = -1e9;
 
 template <std::size_t Size>
 bool is_one_of(const ObservedOp& op, const std::array<std::string_view, Size>& words) {
@@ -39,12 +37,9 @@ bool applies_mask(const ObservedOp& op, const Operand& output) {
   if (output.range().negative_infinities != output.range().nonfinite() || !is_one_of(op, ways)) {
     return false;
   }
-  const auto holds_mask = [](const Operand& input) {
-    const double lowest = input.range().lowest;
-    return lowest <= highest_mask_value || lowest == -largest_value_of(at::kHalf);
-  };
+  const auto holds_mask = [](const Operand& input) { return is_surely_mask(input.range().lowest); };
   return std::ranges::any_of(op.inputs(), holds_mask) ||
-         std::ranges::any_of(op.numbers(), [](double x) { return x <= highest_mask_value; });
+         std::ranges::any_of(op.numbers(), is_surely_mask);
 }
 
 FaultKind kind_of(const ObservedOp& op, const Operand& output, std::optional<double> exact,

@@ -5,12 +5,12 @@
 #include <cmath>
 #include <string_view>
 
+#include "harness/diagnosis/observed/masks.h"
 #include "harness/diagnosis/observed/tensor_facts.h"
 
 namespace amp_regress {
 namespace {
 
-constexpr double least_mask_value = 1024;
 constexpr std::size_t mask_values_kept = 16;
 // A mask stays this close to its value, as a share of it, once it is cast and scores are added.
 constexpr double mask_drift = 1.0 / 32;
@@ -42,7 +42,7 @@ bool is_additive_mask(const Operand& operand) {
 }  // namespace
 
 void MaskValues::learn(double value) {
-  if (std::abs(value) < least_mask_value || is_known(value)) return;
+  if (std::abs(value) < least_mask_size || is_known(value)) return;
   if (values_.size() == mask_values_kept) values_.erase(values_.begin());
   values_.push_back(value);
 }
@@ -82,7 +82,7 @@ bool MaskValues::carries_mask(const ObservedOp& op, const Operand& output, doubl
 
 double MaskValues::largest_beside_masks(const ObservedOp& op, const Operand& output) {
   const ValueRange& range = output.range();
-  if (range.largest() < least_mask_value) return range.largest();
+  if (range.largest() < least_mask_size) return range.largest();
   learn_from_fill(op, range);
   const double limit = largest_value_of(output.tensor.scalar_type());
   // A mask of finfo.min is at the limit on purpose, and stays near it once scores are added.
@@ -90,7 +90,7 @@ double MaskValues::largest_beside_masks(const ObservedOp& op, const Operand& out
   const auto own_size = [&](double extreme) {
     const bool is_mask =
         (masks_with_lowest_ && extreme < -limit / 2) ||
-        (std::abs(extreme) > std::max(least_mask_value, limit / masks_matter_within) &&
+        (std::abs(extreme) > std::max(least_mask_size, limit / masks_matter_within) &&
          carries_mask(op, output, extreme));
     return is_mask ? 0 : std::abs(extreme);
   };

@@ -22,6 +22,7 @@ class Watch::Observations {
         sites(options.names_models, options.rank),
         readings(options.defers_cpu) {
     if (options.reads_once_a_step) postponed_.emplace(readings);
+    if (options.samples_ops) sample.emplace();
   }
 
   AllowList allow;
@@ -32,7 +33,8 @@ class Watch::Observations {
   Readings readings;
   FindingSearch findings{sites, readings};
   std::optional<Fault> unfit_number;  ///< The latest op with a number beyond its tensor's format.
-  StepSample* sample = nullptr;       ///< Gets the ops too, while it is set.
+  std::optional<StepSample> sample;   ///< Gets the ops too, while it is set.
+  int schedule_lead = 0;  ///< The skipped steps on which the loop has moved its schedule on.
 
  private:
   friend Watch;

@@ -43,11 +43,12 @@ void Watch::Observations::note(const OpCall& call) {
     judge_values(op);
   }
   findings.note(op, call, scaler.scale());
-  if (sample != nullptr) sample->note(op, sites);
+  if (sample) sample->note(op, sites);
 }
 
 void Watch::Observations::judge_values(const ObservedOp& op) {
   scaler.note(op, sites);
+  findings.note_values(op, scaler);
   faults.note(op);
   if (!op.outputs().empty()) margins.note(op, sites, scaler, allow);
 }

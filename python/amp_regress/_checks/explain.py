@@ -10,7 +10,7 @@ from typing import Any, Literal
 from torch.nn import Module
 
 from amp_regress._checks.progress import Progress
-from amp_regress._checks.reproduction import reproduction
+from amp_regress._checks.reproduction import spike_reproduction
 from amp_regress._checks.user_loop import FilePath, loop_of
 from amp_regress._core import Gpu, checks, diagnosis
 from amp_regress._core.diagnosis import Fault, Finding, Fix, Headroom, RaisedError
@@ -20,7 +20,7 @@ from amp_regress._observe.source_lines import raised_error
 from amp_regress._rerun.core_loop import can_take, core_loop
 from amp_regress._rerun.loop import Loop, Step
 from amp_regress._rerun.run import Run
-from amp_regress._rerun.settings import REMEDIES, UNSCALE_FIRST, Settings
+from amp_regress._rerun.settings import Settings
 from amp_regress._rerun.spelling import respell
 
 MaxDivergence = float | Literal["auto"] | None
@@ -205,18 +205,18 @@ def explain_loop(
     described.steps, described.first_step = loop.steps, loop.first_step
     described.watch_options = diagnosis.WatchOptions(list(allow))
     described.set_divergence_bound(divergence)
+    if (point := loop.resume_point) and point.is_failure:
+        steps = math.ceil(len(point.batches) / loop.setup.calls_per_step)
+        described.set_recorded_failure(point.failure, steps)
     progress = progress or Progress()
     core = described.explain(new_run, search, progress.on_trial, progress.on_known)
     respell(core, loop.spellings)
     if runs[0].exception is not None:
         core.error = raised_error(runs[0].exception)
-    notes = core.notes
-    if core.cause == "none" and loop.setup.changes_scaled_gradients:
-        advice, line = REMEDIES[UNSCALE_FIRST]
-        notes.append(f"the step function changes gradients that are still scaled. {advice}: {line}")
-    reproduced, replay_notes = reproduction(loop, settings, core)
-    notes += replay_notes
-    core.notes, core.reproduced = notes, reproduced
+    if point and point.spike:
+        core.reproduced, note = spike_reproduction(loop, settings)
+        core.notes = [*core.notes, note]
+    core.notes = [*core.notes, *loop.notes]
     assert core.outcome is not None
     return Explanation(
         core.outcome,
@@ -227,8 +227,8 @@ def explain_loop(
         core.headroom,
         core.emulated,
         core.unemulated_ops,
-        reproduced,
-        notes,
+        core.reproduced,
+        core.notes,
         core,
     )
 

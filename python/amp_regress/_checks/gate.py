@@ -28,9 +28,10 @@ from amp_regress._checks.user_loop import FilePath, loop_of
 from amp_regress._core import Gpu, checks, diagnosis
 from amp_regress._core.diagnosis import Headroom
 from amp_regress._observe.allow import Allow, rules_in
+from amp_regress._rerun.core_loop import core_loop
 from amp_regress._rerun.loop import Loop, Step
 from amp_regress._rerun.run import Run
-from amp_regress._rerun.settings import DTYPES, REMEDIES, UNSCALE_FIRST, Settings, is_real
+from amp_regress._rerun.settings import DTYPES, Settings, is_real
 from amp_regress._rerun.snapshot import Snapshot
 
 DEFAULT_HEADROOM = 1.0
@@ -281,21 +282,14 @@ class _Cell:
             self.verdict.note(note)
         if control is not None and control.error:
             self.verdict.fail(f"nothing could be compared, since fp32 raised {control.error}")
-        if self.fault and not self.verdict.reasons:
-            self.verdict.fail("the loss stayed finite, but an op made non-finite values")
-        if self.findings and not self.verdict.reasons:
-            kinds = ", ".join(dict.fromkeys(each.kind for each in self.findings))
-            self.verdict.fail(f"the loss looks healthy, but the ops show {kinds}")
+        if not (self._seen.ok or self.verdict.reasons):
+            self.verdict.fail(self._seen.verdict)
         if self._trace.unemulated_ops:
             self.verdict.note(f"NOT EMULATED: {', '.join(self._trace.unemulated_ops)}")
 
     def found(self, in_detail: bool) -> str:
         """The fault or the findings of the watched run, in words."""
-        if self.fault:
-            return (str(self.fault) if in_detail else self.fault.summary()).rstrip()
-        if in_detail:
-            return "\n".join(map(str, self.findings)).rstrip()
-        return diagnosis.describe_findings(self.findings).rstrip()
+        return "" if self._seen.ok else self._seen.summary(in_detail).strip()
 
     def check_headroom(self, floor: float | None) -> None:
         if self.headroom.closest:
@@ -324,16 +318,13 @@ class _Cell:
                 lines.append(f"  {each.error:7.1%}, at most {each.bound:.0%} allowed: {module}")
             if far[0].is_of_last_step:
                 lines[0] = f"in the last step, {lines[0]}"
-            if self._loop.setup.changes_scaled_gradients:
-                advice, line = REMEDIES[UNSCALE_FIRST]
-                lines.append(f"The gradients are changed while still scaled. {advice}:\n  {line}")
-            elif self._loop.setup.scalers and not self._loop.setup.stepping_scalers:
+            if self._loop.setup.scalers and not self._loop.setup.stepping_scalers:
                 lines.append("The step scales its loss, and never calls scaler.step(optimizer).")
             self.verdict.fail("\n".join(lines))
 
     def check_resume(self, save: Checkpointer, load: Checkpointer) -> None:
         halfway = self._loop.steps // 2
-        with Run(self._loop, self.settings) as run:
+        with Run(self._loop, self.settings, keeps_digests=True) as run:
             run.train(halfway)
             lost = go_through_checkpoint(self._loop, run, save, load)
             run.train(self._loop.steps)
@@ -366,7 +357,7 @@ class _Cell:
 
     def train_watched(self, keeps_state: bool, keeps_helpers: bool) -> None:
         """Call it first. The gradients' check needs the state, and the resume check the helpers."""
-        with Run(self._loop, self.settings) as run:
+        with Run(self._loop, self.settings, keeps_digests=True) as run:
             watch = diagnosis.Watch(diagnosis.WatchOptions(self._allow))
             try:
                 while len(run.trace) < self._loop.steps and not run.trace.has_ended():
@@ -374,20 +365,18 @@ class _Cell:
                         self._last_state = self._loop.new_snapshot()
                     watch.name_tensors(run.state())
                     watch.begin_step(self._loop.first_step + len(run.trace))
-                    watch.set_loss_scale(
-                        run.loss_scale(), self.settings.scaler in ("dynamic", "double")
-                    )
                     run.step(watch)
             finally:
                 watch.stop()
             self._finish(run, self.settings)
             self._last_helpers = helper_digests(self._loop) if keeps_helpers else []
-        self._trace, self.exception = run.trace, run.exception
-        self.fault, self.headroom = watch.first_fault(), watch.headroom()
-        self.findings = watch.findings()
+            evidence = diagnosis.Evidence(watch, run.trace, run.state())
+        self._trace, self.exception, self.headroom = run.trace, run.exception, watch.headroom()
+        described = core_loop(self._name, self.settings, self._loop.setup, (), False)
+        self._seen = described.without_reruns(evidence)
 
     def _train(self, settings: Settings) -> checks.Trace:
-        with Run(self._loop, settings) as run:
+        with Run(self._loop, settings, keeps_digests=True) as run:
             run.train(self._loop.steps)
             self._finish(run, settings)
         return run.trace
@@ -399,4 +388,5 @@ class _Cell:
         weights = sum(parameter.numel() for parameter in self._loop.parameters)
         trace.settings = {"parameters": str(weights), "steps": str(self._loop.steps)}
         # PyTorch's own CPU kernels split their sums by thread.
-        trace.environment |= {"threads": str(torch.get_num_threads())}
+        threads = {"threads": str(torch.get_num_threads())}
+        trace.environment = checks.environment_of(settings.gpu) | threads

@@ -15,6 +15,7 @@ from amp_regress._observe.events import Listener, Update
 from amp_regress._observe.model import ModelView, parameters_of
 from amp_regress._rerun.loop import Loop
 from amp_regress._rerun.run import Run
+from amp_regress._rerun.scaling import Scaling
 from amp_regress._rerun.settings import Settings
 from amp_regress._rerun.snapshot import Snapshot
 from amp_regress._torch.modes import in_mode
@@ -69,14 +70,13 @@ def gradients_at(
     """`nudge` first moves each weight by up to that share of itself."""
     scale = moment.scale
     while True:
-        keeper = _GradientKeeper(loop.parameters)
         with Run(loop, settings, must_repeat=False, start=moment.state) as run, same_noise():
             if nudge:
                 _nudge_weights(loop, nudge)
             if settings.scaler == "dynamic":
                 run.scaling.set_scale(scale)
+            keeper = _GradientKeeper(loop.parameters, run.scaling)
             run.listeners.append(keeper)
-            run.on_gradients = keeper.keep_pending
             _step(run, mode)
         if run.exception is not None:
             raise run.exception
@@ -107,12 +107,13 @@ def _nudge_weights(loop: Loop, share: float) -> None:
 class _GradientKeeper(Listener):
     """What counts is what the optimiser gets, after the loop's unscaling and clipping."""
 
-    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], scaling: Scaling) -> None:
         self.gradients: Gradients = {}
+        self._scaling = scaling
         self._pending = {id(each): (place, each) for place, each in enumerate(parameters)}
 
-    def keep_pending(self, scale: float) -> None:
-        self._keep(scale, self._pending.values())
+    def after_backward(self) -> None:
+        self._keep(self._scaling.scale_on_gradients(), self._pending.values())
 
     def on_update(self, update: Update) -> None:
         if update.withheld:

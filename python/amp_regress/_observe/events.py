@@ -120,3 +120,6 @@ class Listener:
 
     def around_backward(self, backward: Callable[[Any], None], losses: Any) -> None:
         backward(losses)
+
+    def around_schedule(self, step: Callable[[], None]) -> None:
+        step()

@@ -102,7 +102,7 @@ class Observer:
                 (_SCALE, self._scale, {"on_scale", "around_scale"}),
                 (_BACKWARD, self._backward, {"on_loss", "after_backward", "around_backward"}),
                 (_UNSCALE, self._unscale, {"on_unscale"}),
-                (_SCHEDULER_STEP, self._scheduler_step, {"on_schedule"}),
+                (_SCHEDULER_STEP, self._scheduler_step, {"on_schedule", "around_schedule"}),
             ):
                 if wanted & events:
                     hooks.enter_context(self._wrapped(patched, wrapper))
@@ -273,9 +273,9 @@ class Observer:
         if scaler.is_enabled() and not isinstance(scaler, UnobservedScaler):
             self.steps.end_if_complete()
 
-    def _scheduler_step(self, original: _Original, scheduler: Any, *a: Any, **k: Any) -> Any:
+    def _scheduler_step(self, original: _Original, scheduler: Any, *a: Any, **k: Any) -> None:
         self._tell("on_schedule", scheduler)
-        return original(scheduler, *a, **k)
+        self._around("around_schedule", functools.partial(original, scheduler, *a, **k))()
 
     def _begin_update(self, optimizer: Optimizer, withheld: bool) -> Update:
         self._updates += 1

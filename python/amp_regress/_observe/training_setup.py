@@ -31,6 +31,7 @@ class TrainingSetup:
     called_model: bool = False
     called_backward: bool = False
     updated: bool = False
+    updates_by_hand: bool = False
     calls_per_step: int = 1
     autocast_dtype: torch.dtype | None = None
     switches_autocast_off: bool = False
@@ -68,12 +69,14 @@ class TrainingSetup:
 def noting(setup: TrainingSetup, view: ModelView) -> Iterator[None]:
     """Fills in `setup` from the calls of a step function meanwhile."""
     watch = diagnosis.Watch()
+    watch.name_tensors(view.state(()))
     try:
         with Observer([SetupListener(setup, view)], FunctionSteps(), view):
             yield
     finally:
         watch.stop()
         setup.note_products(watch)
+        setup.updates_by_hand = watch.has_updated_weights() and not setup.updated
 
 
 class SetupListener(Listener):

@@ -27,6 +27,10 @@ class SpikeListener(Listener):
         self._losses: list[float] = []
         self._scale = 1.0
 
+    @property
+    def recurs(self) -> bool:
+        return self.peak is not None and self._spike.figures.recurs(self.peak)
+
     def on_scale(self, scaler: GradScaler, scaled_before: float | None) -> None:
         self._scale = scale_of(scaler)
 

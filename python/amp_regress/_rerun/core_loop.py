@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from amp_regress._core import diagnosis
 from amp_regress._observe.training_setup import TrainingSetup
 from amp_regress._rerun.fp8.remedies import FP8_REMEDIES
-from amp_regress._rerun.settings import CAUSE_OF_REMEDY, REMEDIES, Settings
+from amp_regress._rerun.settings import CAUSES_OF_REMEDY, REMEDIES, Settings
 
 
 def core_loop(
@@ -20,7 +20,8 @@ def core_loop(
     loop.casts_by_hand = setup.cast_dtype is not None
     loop.modules_with_other_inputs = setup.modules_with_other_inputs
     for remedy in remedies:
-        loop.add_remedy(remedy, *REMEDIES[remedy], CAUSE_OF_REMEDY.get(remedy, ""))
+        for cause in CAUSES_OF_REMEDY.get(remedy, ("",)):
+            loop.add_remedy(remedy, *REMEDIES[remedy], cause)
     for each in FP8_REMEDIES if settings.precision == "fp8" else ():
         for cause in each.causes:
             loop.add_remedy(each.name, each.change, each.pytorch, cause)

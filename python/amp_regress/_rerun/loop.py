@@ -226,7 +226,7 @@ class Loop:
                 "the step function calls neither backward() nor an optimiser, "
                 "so it does not train; to check inference, use amp_regress.watch"
             )
-        setup.optimizers = setup.optimizers or at_hand
+        setup.optimizers = setup.optimizers or ([] if setup.updates_by_hand else at_hand)
         scalers = [each for each in self.snapshot.all_of(GradScaler) if each.is_enabled()]
         if has_failed and not setup.called_backward and len(scalers) == 1:
             setup.scalers = setup.stepping_scalers = scalers

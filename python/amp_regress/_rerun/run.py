@@ -2,26 +2,25 @@
 
 import contextlib
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from amp_regress._core import checks, diagnosis
+from amp_regress._core import diagnosis
 from amp_regress._emulation.context import current_numerics_revision
 from amp_regress._errors import UnsupportedError
 from amp_regress._observe.events import Listener
 from amp_regress._observe.observer import Observer
-from amp_regress._observe.penalty import GradientPenalty
 from amp_regress._observe.source_lines import text_of
 from amp_regress._observe.steps import FunctionSteps
 from amp_regress._observe.watch_feed import ModuleFeed
+from amp_regress._rerun.gradient_digests import GradientDigests
 from amp_regress._rerun.loop import Loop, loss_in
 from amp_regress._rerun.precision import Precision
 from amp_regress._rerun.scaling import Scaling
 from amp_regress._rerun.settings import Settings, computing_on
 from amp_regress._rerun.snapshot import Snapshot
-from amp_regress._rerun.step_log import StepLog
+from amp_regress._rerun.tracer import Tracer
 
 
 class Run:
@@ -33,6 +32,7 @@ class Run:
         settings: Settings,
         must_repeat: bool = True,
         start: Snapshot | None = None,
+        keeps_digests: bool = False,
     ) -> None:
         """`start` is another run's state between two steps, in place of the loop's first."""
         self._loop = loop
@@ -52,9 +52,7 @@ class Run:
         self._is_fixed_as_written = own_precision and own_scaling and written.scaler == "static"
         self.exception: Exception | None = None
         self.calls = 0
-        self.on_gradients: Callable[[float], None] = lambda scale: None
         self.listeners: list[Listener] = []
-        self._weights_digest: int | None = None
         with contextlib.ExitStack() as stack:
             self._emulation = stack.enter_context(
                 computing_on(settings.gpu, settings.rounding_variant)
@@ -62,13 +60,14 @@ class Run:
             loop.rewind()
             if start is not None:
                 start.restore()
-            self._parameters = loop.parameters
-            self._tracer = checks.Tracer(list(loop.model.named_parameters()), settings.gpu)
-            self.trace = self._tracer.trace
+            tracer = self._tracer = Tracer(loop.view, loop.setup.optimizers)
+            self._digests = [GradientDigests(loop.model, tracer)] if keeps_digests else []
+            self.trace = tracer.trace
             self.trace.numerics_revision = current_numerics_revision()
             self._precision = Precision(loop.setup, settings, own_precision)
-            self.scaling = Scaling(
-                loop.setup, settings, own_scaling, loop.fixed_scale, self._parameters
+            tracer.fixed_scale = loop.fixed_scale
+            self.scaling = tracer.scaling = Scaling(
+                loop.setup, settings, own_scaling, loop.fixed_scale, loop.parameters
             )
             self._apply_settings()
             self._calls = stack.enter_context(contextlib.closing(loop.calls()))
@@ -87,7 +86,6 @@ class Run:
         return self.scaling.scale()
 
     def state(self) -> dict[str, torch.Tensor]:
-        self._weights_digest = None  # The caller may copy weights in.
         return self._loop.view.state(self._loop.setup.optimizers)
 
     def train(self, until_step: int) -> None:
@@ -95,35 +93,32 @@ class Run:
             self.step()
 
     def step(self, watch: diagnosis.Watch | None = None) -> None:
-        scale = self.loss_scale()
-        weights_before = self._weights_digest or self._digest_weights()
-        setup = self._loop.setup
-        log = StepLog(self.scaling, self._parameters, len(setup.optimizers) > 1, self._record)
-        penalty = GradientPenalty()
-        listeners = [*self.listeners, log, penalty, self.scaling, self._precision]
+        setup, tracer = self._loop.setup, self._tracer
+        tracer.watch, tracer.scale = watch, self.scaling.scale_on_gradients()
+        listeners = [
+            *self.listeners,
+            tracer,
+            *self._digests,
+            tracer.penalty,
+            self.scaling,
+            self._precision,
+        ]
         if watch is not None:
             listeners.append(ModuleFeed(watch))
         losses: list[float | None] = []
         with Observer(listeners, FunctionSteps(), self._loop.view):
-            while len(losses) < setup.calls_per_step and not log.updated:
+            while len(losses) < setup.calls_per_step and not tracer.updated:
                 losses.append(loss_in(self._call(next(self._calls))))
                 if self.exception is not None:
                     return
         if self._should_repeat and len(self.trace) == 0:
             self._loop.require_repeat(losses[0])
-        if (skipped := self.scaling.end_step()) is None:
-            skipped = bool(setup.optimizers) and not log.stepped
-        self._weights_digest = self._digest_weights()
-        # A step function without an optimiser may be meant to stop at the gradients.
-        changed = self._weights_digest != weights_before or not setup.optimizers
-        changed |= log.scheduled_to_rest
         known = [loss for loss in losses if loss is not None]
-        loss = sum(known) / len(known) if known else log.loss_given_to_backward
-        loss = penalty.loss_to_record(loss, skipped)
-        self._tracer.end_step(loss, scale, skipped, changed and not skipped)
-        if self._is_fixed_as_written and not math.isfinite(
-            self.trace[len(self.trace) - 1].grad_norm
-        ):
+        was_dropped = bool(setup.optimizers) and not tracer.updated
+        tracer.end_step(was_dropped, sum(known) / len(known) if known else None)
+        for digests in self._digests:
+            digests.end_step()
+        if self._is_fixed_as_written and not math.isfinite(self.trace[-1].grad_norm):
             setup.overflows_at_fixed_scale = True
 
     def restart(self) -> None:
@@ -151,14 +146,6 @@ class Run:
         finally:
             if self._emulation is not None:
                 self.trace.unemulated_ops = self._emulation.unemulated_ops
-
-    def _record(self, scale: float) -> None:
-        self._tracer.record_gradients(scale)
-        self.on_gradients(scale)
-
-    def _digest_weights(self) -> int:
-        trained = enumerate(self._parameters)
-        return checks.digest_of({str(i): each for i, each in trained if each.requires_grad})
 
 
 def _find_whether_it_checks_dtypes(loop: Loop, settings: Settings) -> None:

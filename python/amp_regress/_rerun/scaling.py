@@ -12,7 +12,13 @@ from amp_regress._core import checks
 from amp_regress._observe.events import Listener, UnobservedScaler, Update
 from amp_regress._observe.model import parameters_of
 from amp_regress._observe.training_setup import TrainingSetup
-from amp_regress._rerun.settings import UNSCALE_FIRST, UNSCALE_ONCE, Settings, is_real
+from amp_regress._rerun.settings import (
+    HOLD_SCHEDULE,
+    UNSCALE_FIRST,
+    UNSCALE_ONCE,
+    Settings,
+    is_real,
+)
 from amp_regress._torch.scalers import found_overflow, scale_of, set_enabled
 from amp_regress._torch.tensors import unobserved, values_of
 
@@ -34,7 +40,7 @@ class Scaling(Listener):
         expects_scaler: bool = False,
     ) -> None:
         """With `expects_scaler`, a scaler that steps an optimiser has yet to join `setup`."""
-        self._setup, self._settings, self._as_written = setup, settings, as_written
+        self._setup, self._settings, self.is_as_written = setup, settings, as_written
         self._fixed_scale, self._parameters = fixed_scale, parameters
         self._neutral_factor = checks.neutral_factor(settings.rounding_variant)
         keeps_own = (expects_scaler or bool(setup.stepping_scalers)) and (
@@ -52,17 +58,17 @@ class Scaling(Listener):
         self._replaces_scaler = settings.remedy in (UNSCALE_FIRST, UNSCALE_ONCE)
         if self._replaces_scaler:
             self._added = UnobservedScaler(device)
-            self._kept, self._as_written = [], False
+            self._kept, self.is_as_written = [], False
         self._hidden: dict[object, list[tuple[torch.Tensor, Any]]] = {}
         # Elsewhere the factor may be a weight, or be made up for by the learning rate.
         self._may_stay_on = setup.overflows_at_fixed_scale and self._factor != 1
         self._norms: dict[int, float] = {}
-        self._overflowed = False
+        self._overflowed = self._has_just_skipped = False
         self._checks: list[Any] = []
 
     def adjust(self, scaler: GradScaler) -> None:
         """For each of the loop's own. It lasts until the snapshot is restored."""
-        if self._as_written:
+        if self.is_as_written:
             return
         if self._added and self._replaces_scaler and scaler.is_enabled():
             with unobserved():
@@ -105,7 +111,7 @@ class Scaling(Listener):
         return self._settings.scaler != "static" if overflowed else None
 
     def around_scale(self, scale: Callable[[], Any], loss: Any, is_scaled: bool) -> Any:
-        return loss if is_scaled and not self._as_written else scale()
+        return loss if is_scaled and not self.is_as_written else scale()
 
     def around_backward(self, backward: Callable[[Any], None], losses: Any) -> None:
         factor = self._factor * self._neutral_factor
@@ -115,6 +121,10 @@ class Scaling(Listener):
         listed = [losses] if isinstance(losses, torch.Tensor) else list(losses)
         backward(self._put_scale_on(listed, factor))
         self._take_scale_off(factor)
+
+    def around_schedule(self, step: Callable[[], None]) -> None:
+        if not (self._settings.remedy == HOLD_SCHEDULE and self._has_just_skipped):
+            step()
 
     def after_backward(self) -> None:
         if self._may_stay_on:
@@ -133,7 +143,8 @@ class Scaling(Listener):
                 parameter.grad = None
 
     def after_update(self, update: Update) -> None:
-        self._overflowed |= update.skipped
+        self._has_just_skipped = update.skipped
+        self._overflowed |= self._has_just_skipped
         for parameter, gradient in self._hidden.pop(update.optimizer, ()):
             parameter.grad = gradient
 

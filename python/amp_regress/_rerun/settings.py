@@ -24,6 +24,7 @@ DTYPES = {
 UNSCALE_FIRST, FP32_WEIGHTS = "unscale_first", "fp32_weights"
 UNSCALE_ONCE, NO_AUTOCAST_CACHE = "unscale_once", "no_autocast_cache"
 FP32_STATE, ADD_AUTOCAST = "fp32_state", "fp32_weights_with_autocast"
+HOLD_SCHEDULE = "hold_schedule"
 # Changes to the loop itself that a rerun can make: each in words, and the lines that apply it.
 REMEDIES = {
     UNSCALE_FIRST: (
@@ -47,13 +48,20 @@ REMEDIES = {
         "Keep the weights in fp32, and compute in 16 bits under autocast",
         'model.float()  # ahead of the optimiser\nwith torch.autocast("cuda", dtype): ...',
     ),
+    HOLD_SCHEDULE: (
+        "Hold the learning-rate schedule on a step that the scaler skips",
+        "scale = scaler.get_scale(); scaler.step(optimizer); scaler.update()\n"
+        "if scaler.get_scale() >= scale: scheduler.step()",
+    ),
 }
-# These are only tried for one cause.
-CAUSE_OF_REMEDY = {
-    UNSCALE_ONCE: "unscaled_twice",
-    NO_AUTOCAST_CACHE: "autocast_cache",
-    FP32_STATE: "updates_rounded_away",
-    ADD_AUTOCAST: "updates_rounded_away",
+# These are only tried for some causes.
+CAUSES_OF_REMEDY = {
+    UNSCALE_FIRST: ("changed_while_scaled", "overflow_hidden"),
+    UNSCALE_ONCE: ("unscaled_twice",),
+    HOLD_SCHEDULE: ("advanced_on_skipped_step",),
+    NO_AUTOCAST_CACHE: ("autocast_cache",),
+    FP32_STATE: ("updates_rounded_away",),
+    ADD_AUTOCAST: ("updates_rounded_away",),
 }
 
 
@@ -70,6 +78,7 @@ class Settings:
     fp32_lines: tuple[str, ...] = ()
     weights_seed: int = 0
     bf16_modules: tuple[str, ...] = ()
+    samples_ops: bool = False
     rounding_variant: int = 0
 
     def packed(self) -> tuple[Any, ...]:
@@ -107,7 +116,8 @@ def settings_of(setup: TrainingSetup, gpu: Gpu, fixed_scale: float) -> Settings:
 def remedies_for(setup: TrainingSetup, has_narrow_weights: bool) -> list[str]:
     applies = {
         UNSCALE_ONCE: bool(setup.scalers),
-        UNSCALE_FIRST: setup.changes_scaled_gradients,
+        UNSCALE_FIRST: bool(setup.scalers),
+        HOLD_SCHEDULE: bool(setup.scalers),
         FP32_WEIGHTS: has_narrow_weights and setup.autocast_dtype is not None,
         NO_AUTOCAST_CACHE: setup.autocast_dtype is not None,
         FP32_STATE: not has_narrow_weights,

@@ -68,9 +68,11 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def norms_of(tensors: list[torch.Tensor], dtype: torch.dtype | None) -> torch.Tensor:
+def norms_of(
+    tensors: list[torch.Tensor], dtype: torch.dtype | None, order: float = 2
+) -> torch.Tensor:
     """With one kernel, for tensors of one device and dtype."""
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
+    return torch.stack(torch._foreach_norm(tensors, order, dtype=dtype))
 
 
 def joined_copy(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -260,3 +260,16 @@ def test_a_replay_without_the_accumulation_still_meets_the_failure(gate, tmp_pat
     answer = amp_regress.explain(loop.model, loop.step, recording=recording, search=False)
     assert answer.reproduced
     assert "3 micro-batches to an update, and step has 1" in answer.notes[0]
+
+
+def test_updates_by_hand_are_steps_beside_an_idle_optimiser(gate):
+    model = mlp().cuda()
+    idle = torch.optim.SGD(model.parameters())
+
+    def step(batch):
+        idle.zero_grad()
+        loss_of(model, batch).backward()
+        for each in model.parameters():
+            each.data -= 0.1 * each.grad
+
+    assert amp_regress.explain(model, step, labelled(), steps=3).ok

@@ -321,3 +321,53 @@ def test_other_dropout_masks_are_no_divergence():
     loop = model, stepping(model, classifying(model)), batches
     assert amp_regress.explain(*loop, steps=2).ok
     assert not amp_regress.explain(*loop, steps=2, search=False, max_divergence=0.03).ok
+
+
+def norm_of(gradients):
+    return sum(each.square().sum().item() for each in gradients) ** 0.5
+
+
+def replace_gradients(model, scale):
+    for each in model.parameters():
+        each.grad = each.grad / each.grad.norm().clamp_min(1)
+
+
+def divide_by(count):
+    return lambda model, scale: [each.grad.div_(count) for each in model.parameters()]
+
+
+def clip_with_item(model, scale):
+    gradients = [each.grad for each in model.parameters()]
+    torch._foreach_mul_(gradients, min(1, 1 / norm_of(gradients)))
+
+
+@pytest.mark.parametrize(
+    ("change", "is_clipping"),
+    [
+        (clip_with_item, True),
+        (replace_gradients, True),
+        (lambda model, scale: nn.utils.clip_grad_norm_(model.parameters(), 1), True),
+        (lambda model, scale: nn.utils.clip_grad_value_(model.parameters(), 1), True),
+        (lambda model, scale: nn.utils.clip_grad_norm_(model.parameters(), 0.05 * scale), False),
+        (lambda model, scale: nn.utils.clip_grad_value_(model.parameters(), 0.01 * scale), False),
+        (lambda model, scale: [(each.grad / scale).norm() for each in model.parameters()], False),
+        (divide_by(4), False),
+        (divide_by(4096), False),
+    ],
+    ids=["item", "new", "norm", "value", "scaled norm", "scaled value", "log", "ranks", "tokens"],
+)
+def test_clipping_ahead_of_unscaling_is_a_finding(change, is_clipping):
+    model = perceptron().cuda()
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler()
+
+    def step(batch):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = classifying(model)(*batch)
+        scaler.scale(loss).backward()
+        change(model, scaler.get_scale())
+        scaler.step(optimizer)
+        scaler.update()
+
+    causes = {each.cause for each in watched(model, step, classes(3)).findings}
+    assert causes == ({"changed_while_scaled"} if is_clipping else set())

@@ -12,6 +12,7 @@
 
 #include "harness/diagnosis/findings/tape/op_role.h"
 #include "harness/diagnosis/observed/fault.h"
+#include "harness/diagnosis/observed/masks.h"
 
 namespace amp_regress {
 
@@ -107,9 +108,6 @@ struct SingularUse {
 /// The root, logarithm or division that an elementwise result reaches through casts, an eps or a
 /// clamp alone.
 SingularUse singular_use_of(const TapeOp& op, const Tape& tape);
-
-/// No activation or log-probability is this low by accident. The smallest usual mask is -10,000.
-inline bool is_masked(double value) { return !(value > -5000) || !std::isfinite(value); }
 
 /// Without masked values; 0 if none is left.
 double root_mean_square(std::span<const float> values);
