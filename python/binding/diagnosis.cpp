@@ -350,6 +350,10 @@ void define_loops(py::module_& module) {
   py::class_<Trial>(module, "Trial")
       .def(py::init(&new_trial))
       .def(py::init(&trial_of), py::arg("trace"), py::arg("watch") = py::none())
+      .def("add_findings_of",
+           [](Trial& one, const Trial& other) {
+             one.findings.insert(one.findings.end(), other.findings.begin(), other.findings.end());
+           })
       .def_property_readonly("has_findings", [](const Trial& one) { return !one.findings.empty(); })
       .def(pickling::pickled<Trial>())
       .def_readonly("has_fault", &Trial::has_fault)
