@@ -116,9 +116,7 @@ int accept_goldens(const Options& options, const SuiteOptions& suite) {
   warn_of_orphaned_goldens(suite.golden_folder);
 
   stop_pools_on_signals();
-  SuiteOptions afresh = suite;
-  afresh.follows_goldens = false;
-  SuiteRun run(cells, afresh);
+  SuiteRun run(cells, suite);
   Acceptance acceptance(run);
   RunReport report = empty_report(options, plan);
   for (const Cell& cell : cells) {

@@ -16,14 +16,13 @@ Tf32Scope::~Tf32Scope() {
   at::globalContext().setAllowTF32CuDNN(convolutions_were_allowed_);
 }
 
-DeviceScope::DeviceScope(const Gpu& gpu, Format precision, int rounding_variant,
-                         int numerics_revision)
+DeviceScope::DeviceScope(const Gpu& gpu, Format precision, int rounding_variant)
     : device_(gpu.emulated() ? c10::Device(c10::kCPU)
                              : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu.index))),
       current_device_(device_),
       tf32_(precision == Format::tf32) {
   if (gpu.emulated()) {
-    emulation_.emplace(*gpu.profile, rounding_variant, numerics_revision);
+    emulation_.emplace(*gpu.profile, rounding_variant);
   } else {
     repeatable_.emplace();
   }

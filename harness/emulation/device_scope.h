@@ -29,8 +29,7 @@ class Tf32Scope {
 /// While one lives, tensors on `device()` compute as `gpu` does, be it real or emulated.
 class DeviceScope {
  public:
-  DeviceScope(const Gpu& gpu, Format precision, int rounding_variant = 0,
-              int numerics_revision = latest_numerics_revision);
+  DeviceScope(const Gpu& gpu, Format precision, int rounding_variant = 0);
 
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] std::set<std::string> unemulated_ops() const;

@@ -90,10 +90,9 @@ bool tf32_is_allowed(Operation operation) {
 
 }  // namespace
 
-Emulation::Emulation(const Profile& profile, int rounding_variant, int numerics_revision)
+Emulation::Emulation(const Profile& profile, int rounding_variant)
     : profile_(profile),
       rounding_variant_(rounding_variant),
-      numerics_revision_(numerics_revision),
       process_settings_(share_process_settings()),
       kernels_(run_by_cuda_rules),
       outer_(std::exchange(innermost, this)) {}

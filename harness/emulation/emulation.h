@@ -9,7 +9,6 @@
 
 #include "harness/arithmetic/profile.h"
 #include "harness/dispatch/op_hook.h"
-#include "harness/trace/numerics_revision.h"
 
 namespace amp_regress {
 
@@ -19,10 +18,8 @@ namespace amp_regress {
 class Emulation {
  public:
   /// A `rounding_variant` other than 0 gives an equally valid run that differs in rounding and
-  /// order of summation, as another library version might. An older `numerics_revision` brings
-  /// back what has changed since and is no matter of rounding, such as random numbers.
-  explicit Emulation(const Profile& profile, int rounding_variant = 0,
-                     int numerics_revision = latest_numerics_revision);
+  /// order of summation, as another library version might.
+  explicit Emulation(const Profile& profile, int rounding_variant = 0);
   /// By the name that --emulate takes. Throws InputError for an unknown one.
   explicit Emulation(std::string_view gpu);
   ~Emulation();
@@ -34,7 +31,6 @@ class Emulation {
 
   [[nodiscard]] const Profile& profile() const { return profile_; }
   [[nodiscard]] int rounding_variant() const { return rounding_variant_; }
-  [[nodiscard]] int numerics_revision() const { return numerics_revision_; }
 
   /// How this GPU computes `operation` on tensors of fp32, fp16 or bf16.
   [[nodiscard]] Arithmetic arithmetic(Operation operation, at::ScalarType type) const;
@@ -46,7 +42,6 @@ class Emulation {
  private:
   const Profile& profile_;
   int rounding_variant_;
-  int numerics_revision_;
   std::set<std::string> unemulated_ops_;
   std::shared_ptr<const void> process_settings_;
   CpuKernels kernels_;

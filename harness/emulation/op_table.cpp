@@ -12,7 +12,6 @@
 #include "harness/dispatch/tensor_elements.h"
 #include "harness/emulation/emulation.h"
 #include "harness/emulation/ops/attention.h"
-#include "harness/emulation/ops/attention_revision_1.h"
 #include "harness/emulation/ops/convolution.h"
 #include "harness/emulation/ops/fp8/fp8_kernels.h"
 #include "harness/emulation/ops/fused_attention.h"
@@ -73,8 +72,10 @@ void run_composite(const OpCall& call) {
   call.op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, call.stack);
 }
 
+// The fused kernels take only dense tensors.
 void run_attention(const OpCall& call) {
-  check_operands(call) ? attend_as_revision_1(call) : run_composite(call);
+  check_operands(call);
+  run_composite(call);
 }
 
 // CUDA's fused dropout scales in fp32; the CPU's rounds the factor to the tensor's type.
@@ -169,7 +170,7 @@ CudaKernel kernel_in(std::initializer_list<const CudaKernels*> families,
   return nullptr;
 }
 
-// The CPU has no kernel for these ops, so no older revision has another way to run them.
+// The CPU has no kernel for these ops, so there are no general rules to leave them to.
 CudaKernel only_kernel_of(const c10::OperatorHandle& op) {
   return kernel_in(
       {&fused_attention_kernels(), &recurrent_cell_kernels(), &sync_batch_norm_kernels()}, op);
@@ -194,15 +195,10 @@ struct Route {
   Handler general;
 };
 
-bool follows_cuda_kernels() {
-  return Emulation::current() != nullptr &&
-         Emulation::current()->numerics_revision() > first_numerics_revision;
-}
-
 // vmap takes attention apart before autograd sees it.
 void on_batched_attention(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const OpCall call{op, {}, *stack};
-  if (!follows_cuda_kernels() || !route_attention(call)) run_composite(call);
+  if (Emulation::current() == nullptr || !route_attention(call)) run_composite(call);
 }
 
 void on_late_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -239,7 +235,7 @@ void on_fused_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 void run_emulated(const OpCall& call) {
   thread_local std::unordered_map<const c10::FunctionSchema*, Route> routes;
   const Route route = routes.try_emplace(&lasting_schema(call.op), call.op).first->second;
-  if (route.cuda_kernel != nullptr && follows_cuda_kernels() && route.cuda_kernel(call)) return;
+  if (route.cuda_kernel != nullptr && route.cuda_kernel(call)) return;
   route.general(call);
 }
 

@@ -97,7 +97,6 @@ at::Tensor attend(AttentionBackend backend, const Shape& shape, const Tensors& x
     const at::Tensor given = backend == math ? additive(shape, host_mask) : host_mask;
     mask = given.to(x[0].device(), given.is_floating_point() ? x[0].scalar_type() : at::kBool);
   }
-  // By its own name, because numerics revision 1 ignores the switches.
   if (backend == math) {
     return std::get<0>(at::_scaled_dot_product_attention_math(x[0], x[1], x[2], mask, 0, is_causal,
                                                               {}, {}, shares_heads));

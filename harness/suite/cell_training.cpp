@@ -24,12 +24,10 @@ std::string message_of(const std::exception& error) {
 
 // Under emulation, whatever the cell's device, so that all start from the same bits.
 const State& pretrained_weights(const TrainingPlan& plan, const Pretraining& pretraining) {
-  static std::map<std::tuple<const Scenario*, std::uint64_t, int, int>, State> cache;
-  const std::tuple key{plan.cell.scenario, plan.seed, plan.rounding_variant,
-                       plan.numerics_revision};
+  static std::map<std::tuple<const Scenario*, std::uint64_t, int>, State> cache;
+  const std::tuple key{plan.cell.scenario, plan.seed, plan.rounding_variant};
   if (!cache.contains(key)) {
-    const DeviceScope host(emulated_gpu(profiles().front()), Format::fp32, plan.rounding_variant,
-                           plan.numerics_revision);
+    const DeviceScope host(emulated_gpu(profiles().front()), Format::fp32, plan.rounding_variant);
     Trainer trainer(
         [&](Random& random) { return pretraining.task({.guard = none, .random = random}); },
         {.seed = plan.seed, .record_gradients = false});
@@ -91,12 +89,10 @@ Properties settings_of(const Cell& cell) {
 
 CellTraining::CellTraining(TrainingPlan plan)
     : plan_(std::move(plan)),
-      device_(plan_.cell.gpu, format_of(plan_.cell.effective_precision()), plan_.rounding_variant,
-              plan_.numerics_revision),
+      device_(plan_.cell.gpu, format_of(plan_.cell.effective_precision()), plan_.rounding_variant),
       trace_{.id = plan_.cell.name().id(),
              .settings = settings_of(plan_.cell),
-             .environment = environment_of(plan_.cell.gpu),
-             .numerics_revision = plan_.numerics_revision} {
+             .environment = environment_of(plan_.cell.gpu)} {
   // For an op that draws from LibTorch's generators: a cell must not depend on the one before it.
   at::manual_seed(plan_.seed);
   try {

@@ -16,7 +16,6 @@ struct TrainingPlan {
   std::uint64_t seed = 0;
   std::optional<double> loss_scale;  ///< In place of the scenario's static scale.
   int rounding_variant = 0;
-  int numerics_revision = latest_numerics_revision;
   std::function<void()> on_step = [] {};  ///< A sign of life.
   std::function<void(Task&)> edit_task;   ///< Has the last word on the scenario's task.
 };

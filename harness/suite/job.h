@@ -22,7 +22,6 @@ struct Job {
   std::optional<int> steps;           ///< From the start of training; by default the scenario's.
   std::optional<double> loss_scale;
   int rounding_variant = 0;                          ///< See Emulation.
-  int numerics_revision = latest_numerics_revision;  ///< A checkpoint brings its own.
   bool round_trip = false;  ///< Also run the second half again, from a checkpoint.
   bool explain = false;     ///< Explains the run, and gives no trace.
   bool verbose = false;     ///< Explains it in detail.

@@ -50,15 +50,13 @@ std::uint64_t seed_for_resuming(const Job& job, const Checkpoint& checkpoint, in
   return seed;
 }
 
-// The job's checkpoint, if it has one. It points into `stored`, and gives the plan its seed and its
-// numerics revision.
+// The job's checkpoint, if it has one. It points into `stored`, and gives the plan its seed.
 std::optional<Checkpoint> read_start(const Job& job, int steps, std::string& stored,
                                      TrainingPlan& plan) {
   if (job.resume_file.empty()) return std::nullopt;
   stored = read_file(job.resume_file, checkpoint_size_limit);
   Checkpoint start = parse_checkpoint(stored, job.resume_file);
   plan.seed = seed_for_resuming(job, start, steps);
-  plan.numerics_revision = std::min(start.trace.numerics_revision, latest_numerics_revision);
   return start;
 }
 
@@ -148,7 +146,6 @@ JobResult run_job(const Job& job, const std::function<void()>& on_step) {
                             .seed = job.seed.value_or(default_seed),
                             .loss_scale = job.loss_scale,
                             .rounding_variant = job.rounding_variant,
-                            .numerics_revision = job.numerics_revision,
                             .on_step = on_step};
     if (job.probe) return {.notes = plan.cell.scenario->probe(plan.cell)};
     if (job.explain) return explain_cell(job, plan);

@@ -66,7 +66,6 @@ void SuiteRun::submit(const Cell& cell) {
   if (tickets_.contains(id)) return;
   job.seed = options_.seed;
   job.rounding_variant = options_.rounding_variant;
-  if (options_.follows_goldens) job.numerics_revision = numerics_revision_for(golden_file(cell));
   job.round_trip = is_dynamic(cell.scaler) && !options_.seed;
   if (options_.op_trace_folder)
     job.op_trace_file = op_trace_file(*options_.op_trace_folder, job.cell);

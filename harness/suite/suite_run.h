@@ -14,7 +14,6 @@ struct SuiteOptions {
   bool golden_folder_is_default = true;
   std::optional<std::uint64_t> seed;  ///< If set, outcomes alone are judged.
   bool always_tolerant = false;
-  bool follows_goldens = true;  ///< Whether each cell runs with its golden's numerics revision.
   int rounding_variant = 0;
   std::optional<std::filesystem::path> op_trace_folder;
 };

@@ -1,10 +1,8 @@
 #include "harness/trace/golden.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "harness/io/files.h"
-#include "harness/io/input_error.h"
 #include "harness/trace/trace_json.h"
 
 namespace amp_regress {
@@ -84,16 +82,6 @@ std::optional<Golden> load_golden(const std::filesystem::path& file) {
   std::error_code error;
   if (!std::filesystem::exists(file, error) && !error) return std::nullopt;
   return parse_golden(read_file(file), file.string());
-}
-
-int numerics_revision_for(const std::filesystem::path& file) {
-  try {
-    const std::optional<Golden> golden = load_golden(file);
-    return std::min(latest_numerics_revision,
-                    golden ? golden->trace.numerics_revision : latest_numerics_revision);
-  } catch (const InputError&) {
-    return latest_numerics_revision;  // The comparison reports it.
-  }
 }
 
 }  // namespace amp_regress

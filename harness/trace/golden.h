@@ -27,8 +27,4 @@ Golden parse_golden(std::string_view text, const std::string& file);
 /// Empty if there is no such file.
 std::optional<Golden> load_golden(const std::filesystem::path& file);
 
-/// The revision that a run has to follow to be compared with this file: the golden's own, and the
-/// latest where it is missing, unreadable or from a later release.
-int numerics_revision_for(const std::filesystem::path& file);
-
 }  // namespace amp_regress

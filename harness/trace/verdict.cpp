@@ -30,13 +30,22 @@ Match compare_tolerantly(Verdict& verdict, const Trace& trace, const Golden& gol
   return Match::within_tolerance;
 }
 
-std::string note_on_revision(int revision, const GoldenOptions& options) {
-  const bool is_older = revision < options.latest_revision;
-  return fmt::format(
-      "compared within tolerance, because the golden has numerics revision {} and this release "
-      "emulates revision {}; to compare bit for bit again, {}",
-      revision, options.latest_revision,
-      is_older ? "accept it anew: " + options.accept_command : "upgrade amp_regress");
+std::string note_on_revision(int revision, Match match, const GoldenOptions& options) {
+  const std::string revisions =
+      fmt::format("the golden has numerics revision {} and this release emulates revision {}",
+                  revision, options.latest_revision);
+  const std::string step = revision < options.latest_revision
+                               ? "accept it anew: " + options.accept_command
+                               : "upgrade amp_regress";
+  if (match != Match::mismatch) {
+    return fmt::format("compared within tolerance, because {}; to compare bit for bit again, {}",
+                       revisions, step);
+  }
+  return fmt::format("{}{}, so the emulator itself may have made the difference; {}", revisions,
+                     revision == first_numerics_revision
+                         ? ", which draws other random numbers, such as dropout masks"
+                         : "",
+                     step);
 }
 
 Match compare(Verdict& verdict, const Trace& trace, const Golden& golden,
@@ -53,7 +62,6 @@ Match compare(Verdict& verdict, const Trace& trace, const Golden& golden,
   const auto changes = changes_between(golden.trace.environment, trace.environment);
   const int revision = golden.trace.numerics_revision;
   const bool has_other_numerics = verdict.emulated && revision != options.latest_revision;
-  if (has_other_numerics) verdict.notes.push_back(note_on_revision(revision, options));
   Match match = Match::mismatch;
   if (changes.empty() && golden.repeats_exactly && !options.always_tolerant &&
       !has_other_numerics) {
@@ -65,6 +73,10 @@ Match compare(Verdict& verdict, const Trace& trace, const Golden& golden,
     verdict.fail(changes.empty() ? "the environment is the same as the golden's"
                                  : fmt::format("the environment changed since the golden: {}",
                                                fmt::join(changes, ", ")));
+  }
+  if (has_other_numerics) {
+    (match == Match::mismatch ? verdict.reasons : verdict.notes)
+        .push_back(note_on_revision(revision, match, options));
   }
   return match;
 }

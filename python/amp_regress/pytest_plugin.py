@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 _GATE = pytest.StashKey[tuple["Gate", "Options"]]()
 _ALL_CHOICES = pytest.StashKey[list[Choice]]()
-_MOST_CHECKS = 99
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -175,28 +174,9 @@ def amp(request: pytest.FixtureRequest, _amp_choice: Choice) -> Iterator[Gate]:
         pytest.skip(f"the {gpu.name} has no TF32")
     if _amp_choice.precision == "fp8" and not gpu.has_fp8:
         pytest.skip(f"the {gpu.name} has no fp8, which needs compute capability 8.9")
-    device = (
-        amp_regress.emulate(
-            gpu, numerics_revision=_revision_of_goldens(options, gpu, gate.precision)
-        )
-        if gpu.emulated
-        else checks.repeatable_cuda()
-    )
+    device = amp_regress.emulate(gpu) if gpu.emulated else checks.repeatable_cuda()
     with _seeded(on_real_gpu=not gpu.emulated), keeping_accelerate_state(), device:
         yield gate
-
-
-def _revision_of_goldens(options: Options, gpu: Gpu, precision: str | None) -> int | None:
-    """The test builds its model ahead of `amp.check`, with the random numbers of this revision."""
-    from amp_regress._core import checks
-
-    if options.accept:
-        return None
-    names = map(options.name_for, range(1, _MOST_CHECKS + 1))
-    folders = [name for name in names if (options.golden_folder / name).is_dir()]
-    files = f"{gpu.id}.{precision or '*'}.*.json"
-    goldens = (each for name in folders for each in options.golden_folder.glob(f"{name}/{files}"))
-    return min((checks.numerics_revision_for(str(each)) for each in goldens), default=None)
 
 
 def _gpu_named(name: str | None, must_exist: bool) -> Gpu:

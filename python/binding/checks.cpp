@@ -111,7 +111,6 @@ void define_traces(py::module_& module) {
       .def_readwrite("environment", &Trace::environment)
       .def_readwrite("error", &Trace::error)
       .def_readwrite("unemulated_ops", &Trace::unemulated_ops)
-      .def_readwrite("numerics_revision", &Trace::numerics_revision)
       .def_readwrite("state_digest", &Trace::state_digest)
       .def("__len__", [](const Trace& trace) { return trace.steps.size(); })
       .def("__getitem__",
@@ -270,8 +269,6 @@ void define_checks(py::module_& module) {
   define_verdicts(module);
   module.attr("default_divergence_bound") = default_divergence_bound;
   module.def("neutral_factor", &neutral_factor);
-  module.def("numerics_revision_for",
-             [](const std::string& golden) { return numerics_revision_for(golden); });
   module.def("find_real_gpus", &find_real_gpus);
   module.def("plain_cpu", [] { return Gpu{.id = plain_cpu_id, .name = "CPU"}; });
 }

@@ -20,9 +20,9 @@ namespace {
 // Python decides when an object dies, and on which thread, so the emulation ends by a call.
 class OpenEmulation {
  public:
-  OpenEmulation(const Gpu& gpu, int rounding_variant, int numerics_revision) {
+  OpenEmulation(const Gpu& gpu, int rounding_variant) {
     TORCH_CHECK(gpu.emulated(), gpu.name, " is a real GPU");
-    emulation_ = std::make_unique<Emulation>(*gpu.profile, rounding_variant, numerics_revision);
+    emulation_ = std::make_unique<Emulation>(*gpu.profile, rounding_variant);
   }
   // One that was never closed is still in its thread's list.
   ~OpenEmulation() { std::ignore = emulation_.release(); }
@@ -47,7 +47,7 @@ class OpenEmulation {
 
 const Submodule emulation{"emulation", [](py::module_& module) {
                             py::class_<OpenEmulation>(module, "OpenEmulation")
-                                .def(py::init<const Gpu&, int, int>())
+                                .def(py::init<const Gpu&, int>())
                                 .def("unemulated_ops", &OpenEmulation::unemulated_ops)
                                 .def("close", &OpenEmulation::close);
                           }};

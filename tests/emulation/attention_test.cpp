@@ -78,16 +78,5 @@ TEST(Attention, ScoresComeFromTheGpusTensorCoresWithAndWithoutDropout) {
   }
 }
 
-TEST(Attention, RevisionOneTakesItsDropoutMaskFromTheCpusGenerator) {
-  const Tensors x = inputs_of(heads);
-  at::manual_seed(5);
-  const at::Tensor kept = at::empty({2, 4, 5, 7}).bernoulli_(0.75);
-  const at::Tensor weights = x[0].matmul(x[1].mT()).div(std::sqrt(8.0)).softmax(-1);
-  const at::Tensor expected = (weights * kept / 0.75).matmul(x[2]);
-  const Emulation emulation(*find_profile("a100"), 0, first_numerics_revision);
-  at::manual_seed(5);
-  EXPECT_TRUE(at::allclose(attend(x, {}, 0.25), expected, 1e-5, 1e-5));
-}
-
 }  // namespace
 }  // namespace amp_regress::test

@@ -1,6 +1,8 @@
 """Code and goldens that were made with a released Python package keep working."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -72,12 +74,18 @@ def test_the_plugin_keeps_its_flags(released):
 
 
 @pytest.mark.parametrize("file", USERS_TESTS, ids=lambda file: f"{file.parts[-3]}-{file.stem}")
-def test_a_users_test_still_matches_its_goldens(file, tmp_path, monkeypatch):
+def test_a_golden_with_other_random_numbers_says_so_and_can_be_accepted(file, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    folder = shutil.copytree(file.parent, tmp_path / "tests")
     plugins = ["-p", "amp_regress.pytest_plugin", "-p", "no:cacheprovider", "--noconftest"]
-    command = [sys.executable, "-B", "-m", "pytest", *plugins, f"--amp-out={tmp_path}", file]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    cells = json.loads((tmp_path / "results.json").read_text())["cells"]
-    assert len(cells) == len(list(file.parent.glob(f"golden/{file.stem}_*/*.json"))) > 0
-    assert {cell["golden"] for cell in cells} <= {"exact", "within_tolerance"}
+
+    def run(*words):
+        command = [sys.executable, "-B", "-m", "pytest", *plugins, "-k", "fp16", *words, file.name]
+        return subprocess.run(command, capture_output=True, text=True, cwd=folder)
+
+    done = run()
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert re.search("revision 1 .* other random numbers.* accept it anew: .*--amp-accept", done.stdout)
+    assert run("--amp-accept").returncode == 0
+    (golden,) = folder.glob("golden/*/*.fp16.*.json")
+    assert json.loads(golden.read_text())["numerics_revision"] > 1

@@ -54,7 +54,16 @@ TEST_F(GoldenOfRevision, AnOlderIsHeldToItsToleranceAndSaysHowToAcceptAnew) {
   EXPECT_EQ(verdict.golden, Match::within_tolerance);
   EXPECT_THAT(verdict.notes, ElementsAre(AllOf(HasSubstr("has numerics revision 1"),
                                                HasSubstr("accept it anew: suite accept"))));
-  EXPECT_EQ(verdict_in_release(2, 1.1).status, Status::fail);
+}
+
+TEST_F(GoldenOfRevision, AnOlderThatIsOutOfToleranceFailsWithTheReasonAndTheCommand) {
+  store(1);
+  const Verdict verdict = verdict_in_release(2, 1.1);
+  EXPECT_EQ(verdict.status, Status::fail);
+  EXPECT_THAT(verdict.reasons,
+              testing::Contains(AllOf(HasSubstr("has numerics revision 1"),
+                                      HasSubstr("draws other random numbers"),
+                                      HasSubstr("accept it anew: suite accept"))));
 }
 
 TEST_F(GoldenOfRevision, AnOlderWhoseBitsStillMatchNeedsNoNote) {
@@ -67,7 +76,6 @@ TEST_F(GoldenOfRevision, ALaterAsksForAnUpgrade) {
   store(latest_numerics_revision + 1);
   EXPECT_THAT(verdict_in_release(latest_numerics_revision, 1.001).notes,
               ElementsAre(HasSubstr("upgrade amp_regress")));
-  EXPECT_EQ(numerics_revision_for(file), latest_numerics_revision);
 }
 
 TEST_F(GoldenOfRevision, AcceptingStoresTheNewRevisionAndKeepsTheTolerance) {

@@ -92,7 +92,7 @@ bool cudnn_takes_depthwise(const Convolution& conv) {
   return shape.in_channels >= (width >= 28 ? 256 : 512);
 }
 
-// What numerics revision 2 adds.
+// PyTorch gives a convolution to cuDNN, to cuBLAS, or to a depthwise kernel of its own.
 void follow_backend(Convolution& conv) {
   const Emulation& emulation = *Emulation::current();
   const at::ScalarType type = conv.input.scalar_type();
@@ -144,7 +144,7 @@ Convolution read_convolution(const OpCall& call) {
     conv.memory_format = conv.weight.suggest_memory_format();
   }
   conv.adds_bias_before_rounding = conv.depthwise;
-  if (Emulation::current()->numerics_revision() > first_numerics_revision) follow_backend(conv);
+  follow_backend(conv);
   shape.use.rounds_to_bf16 =
       conv.input.scalar_type() == at::kBFloat16 && !conv.adds_bias_before_rounding;
   return conv;

@@ -7,8 +7,8 @@
 
 namespace amp_regress {
 
-/// Follows one of CUDA's kernels, from numerics revision 2 on. It returns false to leave the call
-/// to the general rules, with any arguments that it has changed.
+/// Follows one of CUDA's kernels. It returns false to leave the call to the general rules, with
+/// any arguments that it has changed.
 using CudaKernel = bool (*)(const OpCall&);
 
 /// By the op's base name.

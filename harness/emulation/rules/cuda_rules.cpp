@@ -19,17 +19,13 @@ struct Rules {
     if (!op.schema().name().starts_with("aten::")) return;
     const std::string_view name = base_name(op.schema());
     refuse = refusal_of(name);
-    for (const auto find : {fourier_rule, more_dtypes_rule}) {
+    for (const auto find : {fourier_rule, more_dtypes_rule, fused_optimizer_rule, layout_rule}) {
       if (const Rule found = find(name)) run = found;
-    }
-    for (const auto find : {fused_optimizer_rule, layout_rule}) {
-      if (const Rule found = find(name)) run_since_revision_2 = found;
     }
   }
 
   Rule refuse = nullptr;
   Rule run = run_emulated;
-  Rule run_since_revision_2 = nullptr;
 };
 
 void on_fourier_function(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -41,11 +37,7 @@ void on_fourier_function(const c10::OperatorHandle& op, torch::jit::Stack* stack
 void run_by_cuda_rules(const OpCall& call) {
   thread_local std::unordered_map<const c10::FunctionSchema*, Rules> known;
   const Rules& rules = known.try_emplace(&lasting_schema(call.op), call.op).first->second;
-  // What ran under the first revision still does, so that its goldens pass.
-  if (Emulation::current()->numerics_revision() > first_numerics_revision) {
-    if (rules.refuse != nullptr) rules.refuse(call);
-    if (rules.run_since_revision_2 != nullptr) return rules.run_since_revision_2(call);
-  }
+  if (rules.refuse != nullptr) rules.refuse(call);
   rules.run(call);
 }
 

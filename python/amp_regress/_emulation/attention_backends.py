@@ -11,10 +11,6 @@ from amp_regress._torch.attention import refusal_by
 
 
 def _can_use(backend: SDPBackend, params: Any, debug: bool = False) -> bool:
-    from amp_regress._emulation.context import current_numerics_revision
-
-    if current_numerics_revision() == 1:  # It has one kernel, and none of these backends.
-        return False
     refusal = refusal_by(backend, params)
     if refusal and debug:
         warnings.warn(refusal, stacklevel=2)

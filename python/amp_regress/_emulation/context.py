@@ -45,13 +45,9 @@ class Emulation(contextlib.ContextDecorator):
         ('Tesla T4', [])
     """
 
-    def __init__(
-        self, gpu: Gpu, rounding_variant: int = 0, numerics_revision: int = _core.numerics_revision
-    ) -> None:
+    def __init__(self, gpu: Gpu, rounding_variant: int = 0) -> None:
         self.gpu = gpu
         """The emulated `Gpu`."""
-        self.numerics_revision = numerics_revision
-        """The revision of the emulator that it runs."""
         self._rounding_variant = rounding_variant
         self._open: list[OpenEmulation] = []
         self._unemulated_ops: set[str] = set()
@@ -64,11 +60,11 @@ class Emulation(contextlib.ContextDecorator):
     def __enter__(self) -> "Emulation":
         outermost = not _thread.entered
         with contextlib.ExitStack() as stack:
-            core = OpenEmulation(self.gpu, self._rounding_variant, self.numerics_revision)
+            core = OpenEmulation(self.gpu, self._rounding_variant)
             self._open.append(core)
             stack.callback(self._close, core)
-            stack.enter_context(patched_for(self.gpu, self.numerics_revision))
-            stack.enter_context(generator.drawing_as(self.numerics_revision))
+            stack.enter_context(patched_for(self.gpu))
+            stack.enter_context(generator.drawing_on_gpu())
             if outermost:
                 stack.enter_context(eager_compile())
                 stack.enter_context(nccl_as_gloo())
@@ -101,9 +97,7 @@ class Emulation(contextlib.ContextDecorator):
         self._open.remove(core)
 
 
-def emulate(
-    gpu: str | Gpu, *, rounding_variant: int = 0, numerics_revision: int | None = None
-) -> Emulation:
+def emulate(gpu: str | Gpu, *, rounding_variant: int = 0) -> Emulation:
     """Runs code that was written for a GPU on the CPU, with that GPU's arithmetic.
 
     The result is a context manager and a decorator. It acts on the thread that enters it, can be
@@ -139,8 +133,6 @@ def emulate(
         gpu: A name from `amp_regress devices`, such as "a100".
         rounding_variant: A number other than 0 gives an equally valid run that rounds and sums in
             another order, as another library version might.
-        numerics_revision: An earlier revision of the emulator, for files that were made with it. By
-            default the enclosing emulation's, or else the latest.
 
     Examples:
         >>> with amp_regress.emulate("gtx1660"):
@@ -154,14 +146,7 @@ def emulate(
     name = (gpu.id if isinstance(gpu, Gpu) else str(gpu)).lower().removeprefix("emu_")
     if name not in known:
         raise ValueError(f"cannot emulate {gpu!r}; the GPUs are {', '.join(map(str, known))}")
-    if numerics_revision is None:
-        numerics_revision = current_numerics_revision()
-    if numerics_revision not in range(1, _core.numerics_revision + 1):
-        raise ValueError(
-            f"numerics_revision must be from 1 to {_core.numerics_revision}, "
-            f"not {numerics_revision!r}"
-        )
-    return Emulation(known[name], rounding_variant, numerics_revision)
+    return Emulation(known[name], rounding_variant)
 
 
 def emulated_gpus() -> list[Gpu]:
@@ -172,10 +157,6 @@ def emulated_gpus() -> list[Gpu]:
         ['gtx1660']
     """
     return _core.emulated_gpus()
-
-
-def current_numerics_revision() -> int:
-    return _thread.entered[-1][0].numerics_revision if _thread.entered else _core.numerics_revision
 
 
 def current_emulation() -> Emulation | None:

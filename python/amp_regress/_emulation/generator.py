@@ -17,8 +17,6 @@ from amp_regress._emulation.devices import gpu_count, names_gpu
 from amp_regress._emulation.thread import patches
 from amp_regress._torch.patches import target
 
-FIRST_REVISION_WITH_PHILOX = 2
-
 gpu_generator = gpu_draws.make_generator(0).manual_seed(torch.initial_seed())
 _Generator = type(gpu_generator)
 
@@ -47,9 +45,9 @@ def draw_from(generator: torch.Generator | None, resident_threads: int = 0) -> N
 
 
 @contextlib.contextmanager
-def drawing_as(numerics_revision: int) -> Iterator[None]:
+def drawing_on_gpu() -> Iterator[None]:
     outer = _thread.generator, _thread.resident_threads
-    draw_from(gpu_generator if numerics_revision >= FIRST_REVISION_WITH_PHILOX else None)
+    draw_from(gpu_generator)
     try:
         yield
     finally:
@@ -87,7 +85,7 @@ def _seed() -> None:
 
 def _set_state(new_state: torch.Tensor, device: object = None) -> None:
     if has_own_generator() and len(new_state) == len(torch.get_rng_state()):
-        # A checkpoint from numerics revision 1, where the CPU's generator stood in for the GPU's.
+        # Numerics revision 1 wrote the CPU's state into checkpoints in place of the GPU's.
         torch.set_rng_state(new_state)
         seed_from_cpu(gpu_generator)
     else:

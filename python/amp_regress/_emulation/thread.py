@@ -10,7 +10,6 @@ from amp_regress._torch.patches import PatchSet
 
 class _Thread(threading.local):
     gpu: Gpu | None = None
-    numerics_revision = 0
 
 
 _thread = _Thread()
@@ -26,16 +25,11 @@ def emulated_gpu() -> Gpu:
     return _thread.gpu
 
 
-def emulated_revision() -> int:
-    return _thread.numerics_revision
-
-
 @contextlib.contextmanager
-def patched_for(gpu: Gpu, numerics_revision: int) -> Iterator[None]:
-    outer, outer_revision = _thread.gpu, _thread.numerics_revision
-    _thread.gpu, _thread.numerics_revision = gpu, numerics_revision
+def patched_for(gpu: Gpu) -> Iterator[None]:
+    outer, _thread.gpu = _thread.gpu, gpu
     try:
         with patches.applied() if outer is None else contextlib.nullcontext():
             yield
     finally:
-        _thread.gpu, _thread.numerics_revision = outer, outer_revision
+        _thread.gpu = outer

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from amp_regress._emulation.context import current_emulation, current_numerics_revision
+from amp_regress._emulation.context import current_emulation
 from amp_regress._observe.model import device_of
 from amp_regress._recording.buffer_snapshot import BufferSnapshot
 from amp_regress._recording.originals import Originals
@@ -28,7 +28,6 @@ class StepStart:
     def __init__(self, model: nn.Module) -> None:
         self.device = device_of(model)
         self.emulation = current_emulation()
-        self.numerics_revision = current_numerics_revision()
         self.snapshot = BufferSnapshot(model)
 
 

@@ -10,7 +10,6 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from amp_regress import _core
 from amp_regress._core.recording import Spike
 from amp_regress._observe.model import ModelView, device_of
 from amp_regress._recording.files import RecordingError
@@ -39,13 +38,6 @@ def _tensor_differences(
     ]:
         differences.append(some(misshapen))
     return differences
-
-
-def revision_for(recording: Recording) -> int:
-    """The numerics revision to replay it under. The latest is the closest to a real GPU."""
-    if recording.gpu is not None and not recording.emulated:
-        return _core.numerics_revision
-    return min(recording.numerics_revision, _core.numerics_revision)
 
 
 def resume_point_of(recording: str | os.PathLike[str], model: nn.Module) -> ResumePoint:
@@ -80,7 +72,6 @@ class Replay:
             restore=self._restore,
             before_call=self._before_call,
             gpu=profile_for(self._document["gpu"]),
-            numerics_revision=revision_for(self._recording),
             first_step=self._recording.first_step,
             steps=len(self._document["steps"]),
             failure=self._recording.failure,

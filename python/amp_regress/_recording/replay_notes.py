@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from amp_regress._core import emulated_gpus, nearest_emulated_gpu, real_gpu
-from amp_regress._emulation.generator import FIRST_REVISION_WITH_PHILOX
+from amp_regress._core import emulated_gpus, nearest_emulated_gpu, numerics_revision, real_gpu
 from amp_regress._observe.model import ModelView, device_of
 from amp_regress._recording.environment import backend_flags
 from amp_regress._recording.recording import Recording, contents_of
@@ -48,8 +47,13 @@ def _on_device(recording: Recording, device: torch.device) -> list[str]:
     elif here is not None and (here != recording.gpu or recording.emulated):
         place = f"{'an emulated ' * recording.emulated}{recording.gpu or 'the CPU'}"
         notes.append(f"Recorded on {place}, and replayed on {here}.")
+    if recording.emulated and recording.numerics_revision != numerics_revision:
+        notes.append(
+            f"Recorded with numerics revision {recording.numerics_revision} of the emulator, and "
+            f"replayed with revision {numerics_revision}, which may round differently."
+        )
     if document["drew_random_numbers"] and here != (recording.gpu if was_real else None):
-        has_philox = recording.numerics_revision >= FIRST_REVISION_WITH_PHILOX
+        has_philox = recording.numerics_revision > 1  # Revision 1 drew from the CPU's generator.
         notes.append(
             "The step drew random numbers, and the replay starts from the same state of the GPU's "
             "generator. cuDNN's dropout masks may still differ, and so may the numbers of a large "

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from amp_regress._observe.model import ModelView
+from amp_regress._core import numerics_revision
 from amp_regress._recording.environment import backend_flags, gpu_facts
 from amp_regress._recording.files import write_folder
 from amp_regress._recording.meter import StepRecord
@@ -84,7 +85,7 @@ class Saver:
             "step": step.calls.number,
             "batch_source": step.calls.source,
             "gpu": gpu_facts(start.device, start.emulation),
-            "numerics_revision": start.numerics_revision,
+            "numerics_revision": numerics_revision,
             "environment": {"torch": str(torch.__version__), "backends": backend_flags()},
             "drew_random_numbers": drew_on_device(
                 step.calls.batches[0].random_state, random_state(start.device)

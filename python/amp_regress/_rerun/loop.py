@@ -87,8 +87,7 @@ class Loop:
     def __enter__(self) -> "Loop":
         with contextlib.ExitStack() as stack:
             # First, since it switches on the scalers that were made without a GPU.
-            revision = self.resume_point.numerics_revision if self.resume_point else None
-            stack.enter_context(computing_on(self.gpu, numerics_revision=revision))
+            stack.enter_context(computing_on(self.gpu))
             if self.resume_point is None:  # A recording brings other weights, frozen ones too.
                 stack.enter_context(sparing_frozen_weights())
             self.snapshot = self.new_snapshot()

@@ -38,7 +38,6 @@ class ResumePoint:
     """Sets the random state for `batches[index]`."""
     gpu: str | None = None
     """The profile to emulate where no real GPU is at hand; None for the plain CPU."""
-    numerics_revision: int | None = None
     first_step: int = 0
     steps: int = 1
     """How many were recorded. The failure is in the last."""

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from amp_regress._core import diagnosis
-from amp_regress._emulation.context import current_numerics_revision
 from amp_regress._errors import UnsupportedError
 from amp_regress._observe.events import Listener
 from amp_regress._observe.observer import Observer
@@ -63,7 +62,6 @@ class Run:
             tracer = self._tracer = Tracer(loop.view, loop.setup.optimizers)
             self._digests = [GradientDigests(loop.model, tracer)] if keeps_digests else []
             self.trace = tracer.trace
-            self.trace.numerics_revision = current_numerics_revision()
             self._precision = Precision(loop.setup, settings, own_precision)
             tracer.fixed_scale = loop.fixed_scale
             self.scaling = tracer.scaling = Scaling(

@@ -135,11 +135,9 @@ def device_type(gpu: Gpu) -> str:
     return "cuda" if gpu.emulated or is_real(gpu) else "cpu"
 
 
-def computing_on(
-    gpu: Gpu, rounding_variant: int = 0, numerics_revision: int | None = None
-) -> contextlib.AbstractContextManager[Any]:
+def computing_on(gpu: Gpu, rounding_variant: int = 0) -> contextlib.AbstractContextManager[Any]:
     if gpu.emulated:
-        return emulate(gpu, rounding_variant=rounding_variant, numerics_revision=numerics_revision)
+        return emulate(gpu, rounding_variant=rounding_variant)
     return contextlib.nullcontext()
 
 

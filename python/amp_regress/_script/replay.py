@@ -12,7 +12,7 @@ from amp_regress._observe.events import Call, Listener, UnobservedScaler, Update
 from amp_regress._recording.automatic import ModelCalls
 from amp_regress._recording.files import INDEX, RecordingError
 from amp_regress._recording.recording import Recording, contents_of
-from amp_regress._recording.replay import resume_point_of, revision_for
+from amp_regress._recording.replay import resume_point_of
 from amp_regress._recording.replay_notes import profile_for
 from amp_regress._recording.spike_replay import SpikeListener, spike_note
 from amp_regress._rerun.resume_point import ResumePoint
@@ -31,7 +31,6 @@ class ScriptReplay(Listener):
         self.first_step = recording.first_step
         self.steps = recording.step - recording.first_step + 1
         self.profile = profile_for(contents_of(recording)[0]["gpu"])
-        self.numerics_revision = revision_for(recording)
         self._replaces_calls = recording.batch_source == "forward"
         self._point: ResumePoint | None = None
         self._spike: SpikeListener | None = None

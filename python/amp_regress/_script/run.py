@@ -50,7 +50,6 @@ class ScriptRun(Listener):
         self.first_listeners: list[Listener] = []
         self.last_listeners: list[Listener] = []
         self._gpu, self._options = gpu, options
-        self._revision = replay.numerics_revision if replay else None
         if replay is not None:
             self.first_listeners.append(replay.listener(self.models, self.steps))
         self._state_sizes: dict[Optimizer, int] = {}
@@ -58,7 +57,7 @@ class ScriptRun(Listener):
 
     def __enter__(self) -> "ScriptRun":
         with contextlib.ExitStack() as stack:
-            self._emulation = stack.enter_context(computing_on(self._gpu, 0, self._revision))
+            self._emulation = stack.enter_context(computing_on(self._gpu))
             if self._emulation is None:
                 stack.enter_context(eager_compile())
             # A GPU's backward pass would run on a thread that our hooks ignore.

@@ -53,11 +53,6 @@ def test_what_cuda_refuses_is_refused(call, message):
         call()
 
 
-def test_the_first_numerics_revision_keeps_running_what_it_ran():
-    with emulate("a100", numerics_revision=1):
-        assert nn.LayerNorm(4).cuda()(ones(2, 4)).dtype == torch.half
-
-
 def test_batch_norm_and_autocast_take_fp32_parameters():
     with emulate("a100"):
         assert nn.BatchNorm1d(4).cuda()(ones(2, 4)).dtype == torch.half

@@ -180,17 +180,6 @@ def test_draws_that_a_real_run_makes_on_the_host_are_the_cpus():
     torch.testing.assert_close(drawn, expected)
 
 
-def test_revision_1_draws_everything_from_the_cpu():
-    torch.manual_seed(1)
-    expected = torch.randn(9), torch.native_dropout(torch.ones(64), 0.5, True)[0]
-    state = torch.get_rng_state()
-    with emulate("a100"), emulate("a100", numerics_revision=1):
-        torch.cuda.manual_seed(1)
-        drawn = torch.randn(9, device="cuda"), functional.dropout(torch.ones(64, device="cuda"))
-        assert torch.equal(torch.cuda.get_rng_state(), state)
-    assert all(map(torch.equal, drawn, expected))
-
-
 def test_a_state_saved_under_revision_1_still_loads(a100):
     state, drawn = torch.get_rng_state(), []
     for _ in range(2):
