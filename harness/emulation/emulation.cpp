@@ -14,6 +14,7 @@
 #include "harness/dispatch/tensor_elements.h"
 #include "harness/emulation/autocast_policy.h"
 #include "harness/emulation/op_table.h"
+#include "harness/emulation/placement.h"
 #include "harness/emulation/rules/cuda_rules.h"
 #include "harness/emulation/tensor_memory.h"
 #include "harness/io/input_error.h"
@@ -107,6 +108,7 @@ Emulation::~Emulation() {
 Emulation* Emulation::current() { return innermost; }
 
 Arithmetic Emulation::arithmetic(Operation operation, at::ScalarType type) const {
+  note_computing_on_gpu();
   if (operation == Operation::matrix_product && type == at::kHalf &&
       at::globalContext().allowFP16AccumulationCuBLAS()) {
     if (const auto in_fp16 = instruction_arithmetic(profile_, Format::fp16, Format::fp16)) {

@@ -12,9 +12,9 @@
 
 namespace amp_regress {
 
-/// While one lives, CPU tensors on this thread compute as on the profile's GPU, and CPU autocast
-/// follows CUDA's policy. As on a GPU, LibTorch's TF32 switches decide what fp32 products do.
-/// Emulations nest.
+/// While one lives, CPU tensors on this thread compute as on the profile's GPU, and autocast treats
+/// them by CUDA's policy, unless they are placed on the host. As on a GPU, LibTorch's TF32 switches
+/// decide what fp32 products do. Emulations nest.
 class Emulation {
  public:
   /// A `rounding_variant` other than 0 gives an equally valid run that differs in rounding and
@@ -45,6 +45,7 @@ class Emulation {
   std::set<std::string> unemulated_ops_;
   std::shared_ptr<const void> process_settings_;
   CpuKernels kernels_;
+  c10::impl::IncludeDispatchKeyGuard cuda_autocast_{c10::DispatchKey::AutocastCUDA};
   Emulation* outer_;
 };
 

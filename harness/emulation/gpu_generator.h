@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "harness/arithmetic/philox.h"
+#include "harness/emulation/placement.h"
 
 namespace amp_regress {
 
@@ -20,11 +21,9 @@ bool is_gpu_generator(const at::Generator& generator);
 /// stood.
 PhiloxState reserve_words(at::Generator generator, std::uint64_t words);
 
-/// Emulated tensors are all on the CPU, so the caller has to say when a real run would be on the
-/// GPU. Until then, ops that are given no generator draw from the CPU's.
+/// Ops that are given no generator draw from the CPU's, unless they run on the GPU.
 struct GpuDraws {
   std::optional<at::Generator> generator;  ///< The GPU's default one.
-  bool is_on_gpu = false;
   /// How many threads the card runs at once, if not as many as the profile's.
   std::int64_t resident_threads = 0;
 
@@ -32,7 +31,7 @@ struct GpuDraws {
   static GpuDraws& current();
 
   [[nodiscard]] std::optional<at::Generator> default_generator() const {
-    return is_on_gpu ? generator : std::nullopt;
+    return draws_on_gpu(Placement::current().call) ? generator : std::nullopt;
   }
 };
 

@@ -25,6 +25,7 @@
 #include "harness/emulation/ops/scans.h"
 #include "harness/emulation/ops/sync_batch_norm.h"
 #include "harness/emulation/ops/widened.h"
+#include "harness/emulation/placement.h"
 #include "harness/emulation/rounding_variant.h"
 
 namespace amp_regress {
@@ -198,7 +199,9 @@ struct Route {
 // vmap takes attention apart before autograd sees it.
 void on_batched_attention(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const OpCall call{op, {}, *stack};
-  if (Emulation::current() == nullptr || !route_attention(call)) run_composite(call);
+  const bool is_emulated =
+      Emulation::current() != nullptr && is_on_gpu(Operands(call).place_of_op());
+  if (!is_emulated || !route_attention(call)) run_composite(call);
 }
 
 void on_late_backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -227,7 +230,8 @@ struct OverrideQuietly : c10::WarningHandler {
 
 void on_fused_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const OpCall call{op, {}, *stack};
-  Emulation::current() == nullptr ? run_composite(call) : run_emulated(call);
+  Emulation::current() == nullptr ? run_composite(call)
+                                  : run_placed(call, run_emulated, run_composite);
 }
 
 }  // namespace

@@ -21,11 +21,11 @@ struct Job {
   std::optional<std::uint64_t> seed;  ///< By default the checkpoint's, or else `default_seed`.
   std::optional<int> steps;           ///< From the start of training; by default the scenario's.
   std::optional<double> loss_scale;
-  int rounding_variant = 0;                          ///< See Emulation.
-  bool round_trip = false;  ///< Also run the second half again, from a checkpoint.
-  bool explain = false;     ///< Explains the run, and gives no trace.
-  bool verbose = false;     ///< Explains it in detail.
-  bool probe = false;       ///< Runs the scenario's probe, and trains nothing.
+  int rounding_variant = 0;  ///< See Emulation.
+  bool round_trip = false;   ///< Also run the second half again, from a checkpoint.
+  bool explain = false;      ///< Explains the run, and gives no trace.
+  bool verbose = false;      ///< Explains it in detail.
+  bool probe = false;        ///< Runs the scenario's probe, and trains nothing.
   std::string resume_file;
   std::string save_file;
   std::string op_trace_file;

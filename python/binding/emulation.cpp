@@ -3,12 +3,14 @@
 #include <c10/util/Exception.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Generator.h>
 
 #include <memory>
 #include <set>
 #include <string>
 #include <tuple>
 
+#include "harness/emulation/gpu_generator.h"
 #include "harness/gpu/gpu.h"
 #include "python/binding/submodule.h"
 
@@ -45,12 +47,26 @@ class OpenEmulation {
   std::set<std::string> unemulated_ops_;
 };
 
-const Submodule emulation{"emulation", [](py::module_& module) {
-                            py::class_<OpenEmulation>(module, "OpenEmulation")
-                                .def(py::init<const Gpu&, int>())
-                                .def("unemulated_ops", &OpenEmulation::unemulated_ops)
-                                .def("close", &OpenEmulation::close);
-                          }};
+void set_default_generator(py::handle generator, std::int64_t resident_threads) {
+  GpuDraws& draws = GpuDraws::current();
+  draws.generator =
+      generator.is_none() ? std::nullopt : std::optional(THPGenerator_Unwrap(generator.ptr()));
+  draws.resident_threads = resident_threads;
+}
+
+void define_emulation(py::module_& module) {
+  py::class_<OpenEmulation>(module, "OpenEmulation")
+      .def(py::init<const Gpu&, int>())
+      .def("unemulated_ops", &OpenEmulation::unemulated_ops)
+      .def("close", &OpenEmulation::close);
+  module.def("set_default_generator", set_default_generator);
+  module.def("make_generator", [](int device) {
+    return py::reinterpret_steal<py::object>(
+        THPGenerator_Wrap(make_gpu_generator(static_cast<c10::DeviceIndex>(device))));
+  });
+}
+
+const Submodule emulation{"emulation", define_emulation};
 
 }  // namespace
 }  // namespace amp_regress

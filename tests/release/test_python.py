@@ -74,7 +74,9 @@ def test_the_plugin_keeps_its_flags(released):
 
 
 @pytest.mark.parametrize("file", USERS_TESTS, ids=lambda file: f"{file.parts[-3]}-{file.stem}")
-def test_a_golden_with_other_random_numbers_says_so_and_can_be_accepted(file, tmp_path, monkeypatch):
+def test_a_golden_with_other_random_numbers_says_so_and_can_be_accepted(
+    file, tmp_path, monkeypatch
+):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     folder = shutil.copytree(file.parent, tmp_path / "tests")
     plugins = ["-p", "amp_regress.pytest_plugin", "-p", "no:cacheprovider", "--noconftest"]
@@ -85,7 +87,9 @@ def test_a_golden_with_other_random_numbers_says_so_and_can_be_accepted(file, tm
 
     done = run()
     assert done.returncode == 1, done.stdout + done.stderr
-    assert re.search("revision 1 .* other random numbers.* accept it anew: .*--amp-accept", done.stdout)
+    assert re.search(
+        "revision 1 .* other random numbers.* accept it anew: .*--amp-accept", done.stdout
+    )
     assert run("--amp-accept").returncode == 0
     (golden,) = folder.glob("golden/*/*.fp16.*.json")
     assert json.loads(golden.read_text())["numerics_revision"] > 1

@@ -60,10 +60,9 @@ TEST_F(GoldenOfRevision, AnOlderThatIsOutOfToleranceFailsWithTheReasonAndTheComm
   store(1);
   const Verdict verdict = verdict_in_release(2, 1.1);
   EXPECT_EQ(verdict.status, Status::fail);
-  EXPECT_THAT(verdict.reasons,
-              testing::Contains(AllOf(HasSubstr("has numerics revision 1"),
-                                      HasSubstr("draws other random numbers"),
-                                      HasSubstr("accept it anew: suite accept"))));
+  EXPECT_THAT(verdict.reasons, testing::Contains(AllOf(HasSubstr("has numerics revision 1"),
+                                                       HasSubstr("draws other random numbers"),
+                                                       HasSubstr("accept it anew: suite accept"))));
 }
 
 TEST_F(GoldenOfRevision, AnOlderWhoseBitsStillMatchNeedsNoNote) {

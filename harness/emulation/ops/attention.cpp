@@ -4,7 +4,6 @@
 
 #include <limits>
 
-#include "harness/emulation/autocast.h"
 #include "harness/emulation/ops/attention_backend.h"
 
 namespace amp_regress {
@@ -54,7 +53,7 @@ bool report_attention_backend(const OpCall& call) {
 
 bool route_attention(const OpCall& call) {
   if (!has_dense_heads(call)) return false;
-  const Autocast off(at::kCPU, std::nullopt);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::Tensor query = tensor_named(call, "query");
   const at::Tensor key = tensor_named(call, "key");
   const at::Tensor value = tensor_named(call, "value");

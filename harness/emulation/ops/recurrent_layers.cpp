@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "harness/dispatch/tensor_elements.h"
-#include "harness/emulation/autocast.h"
+#include "harness/emulation/autocast_policy.h"
 #include "harness/emulation/emulation.h"
 #include "harness/emulation/ops/attention_backend.h"
 
@@ -145,10 +145,10 @@ bool run_recurrent_layers(const OpCall& call) {
   const bool is_cudnn = cudnn_takes_layer(input);
   if (is_cudnn) Emulation::current()->note_unemulated(call.schema().name());
   // Autocast gives cuDNN fp16, even when its own dtype is bf16.
-  if (const auto type = autocast_dtype(at::kCPU)) {
+  if (const auto type = gpu_autocast_dtype(Placement::current().call)) {
     cast_floating_arguments(call, is_cudnn ? at::kHalf : *type);
   }
-  const Autocast off(at::kCPU, std::nullopt);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   if (has_word(base_name(call.schema()), "rnn")) {  // The CPU's cell is the GPU's.
     call.op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, call.stack);
   } else {

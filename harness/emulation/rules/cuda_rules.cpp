@@ -4,9 +4,9 @@
 
 #include "harness/dispatch/collectives.h"
 #include "harness/dispatch/lasting_schema.h"
-#include "harness/emulation/emulation.h"
 #include "harness/emulation/nccl.h"
 #include "harness/emulation/op_table.h"
+#include "harness/emulation/placement.h"
 #include "harness/emulation/rules/rule.h"
 
 namespace amp_regress {
@@ -32,14 +32,25 @@ void on_fourier_function(const c10::OperatorHandle& op, torch::jit::Stack* stack
   fourier_rule(base_name(op.schema()))({op, {}, *stack});
 }
 
-}  // namespace
-
-void run_by_cuda_rules(const OpCall& call) {
+const Rules& rules_for(const OpCall& call) {
   thread_local std::unordered_map<const c10::FunctionSchema*, Rules> known;
-  const Rules& rules = known.try_emplace(&lasting_schema(call.op), call.op).first->second;
+  return known.try_emplace(&lasting_schema(call.op), call.op).first->second;
+}
+
+void run_on_gpu(const OpCall& call) {
+  const Rules& rules = rules_for(call);
   if (rules.refuse != nullptr) rules.refuse(call);
   rules.run(call);
 }
+
+// DDP makes its buckets in C++, where nothing says that they are the GPU's.
+void run_on_host(const OpCall& call) {
+  rules_for(call).run == run_collective_as_nccl ? run_collective_as_nccl(call) : call.run();
+}
+
+}  // namespace
+
+void run_by_cuda_rules(const OpCall& call) { run_placed(call, run_on_gpu, run_on_host); }
 
 torch::Library register_cuda_only_dtypes() {
   torch::Library library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCPU, __FILE__,

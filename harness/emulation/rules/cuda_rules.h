@@ -8,6 +8,7 @@
 namespace amp_regress {
 
 /// Refuses the call where CUDA would, and otherwise runs it as the current emulation's GPU does.
+/// A call on the host's tensors gets the CPU's kernel.
 void run_by_cuda_rules(const OpCall& call);
 
 /// Catches the ops that refuse a CPU tensor above autograd, for as long as the library lives.

@@ -1,5 +1,5 @@
-// Calls that the CPU's kernels take and CUDA's do not. An emulation cannot tell which tensors a
-// real run would have left on the host, so these are only calls that hardly occur there.
+// Calls that the CPU's kernels take and CUDA's do not. Inside `emulate`, tensors without a device
+// count as the GPU's, so these are only calls that hardly occur on the host.
 #include <ATen/ATen.h>
 
 #include <algorithm>

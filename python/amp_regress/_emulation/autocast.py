@@ -1,25 +1,27 @@
-"""Makes CUDA's autocast act on CPU tensors.
-
-The two devices share one switch. CUDA's answers the queries, and the CPU's does the casts, which
-under emulation follow CUDA's policy.
-"""
+"""Lets code for a GPU make and enter CUDA's autocast and its scalers. The core does the casts."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from amp_regress._core.placement import this_thread
 from amp_regress._emulation.thread import is_emulating, patches
 from amp_regress._emulation.unsupported import check_thread_has_gpu
 from amp_regress._errors import UnsupportedError
 from amp_regress._torch import switched_off
 from amp_regress._torch.autocast import is_enabled, is_in_a_region
 
-_DEVICES = ("cuda", "cpu")
-_set_enabled = torch.set_autocast_enabled
-_set_dtype = torch.set_autocast_dtype
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.was_in_cuda_autocast: list[bool] = []
+
+
+_thread = _Thread()
 
 
 def _is_in_a_switched_off_region() -> bool:
@@ -28,41 +30,22 @@ def _is_in_a_switched_off_region() -> bool:
 
 
 @contextlib.contextmanager
-def shared_switch(outermost: bool) -> Iterator[None]:
+def restoring_switches(outermost: bool) -> Iterator[None]:
     before = {
         device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-        for device in _DEVICES
+        for device in ("cuda", "cpu")
     }
-    enabled, dtype = next((state for state in before.values() if state[0]), before["cuda"])
-    if outermost and not enabled and _is_in_a_switched_off_region():
+    if outermost and not any(on for on, _ in before.values()) and _is_in_a_switched_off_region():
         raise UnsupportedError(
             "this is inside an autocast that PyTorch switched off for want of a GPU. "
             "Enter emulate() first, and autocast inside it."
         )
-    for device in _DEVICES:
-        _set_enabled(device, enabled)
-        _set_dtype(device, dtype)
     try:
         yield
     finally:
         for device, (enabled, dtype) in before.items():
-            _set_enabled(device, enabled)
-            _set_dtype(device, dtype)
-
-
-@patches.wrap("torch.set_autocast_enabled", "torch.set_autocast_dtype")
-def _set_both(original: Callable[..., None], *args: Any) -> None:
-    *named, value = args
-    for device in _DEVICES if not named or named[0] in _DEVICES else named:
-        original(device, value)
-
-
-patches.replace(
-    "torch",
-    set_autocast_cpu_dtype=lambda dtype: torch.set_autocast_dtype("cpu", dtype),
-    set_autocast_cpu_enabled=lambda enabled: torch.set_autocast_enabled("cpu", enabled),
-    set_autocast_gpu_dtype=lambda dtype: torch.set_autocast_dtype("cuda", dtype),
-)
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
 
 
 def _check_age(made: Any, kind: str) -> None:
@@ -80,7 +63,20 @@ def _enter(original: Callable[..., Any], region: torch.autocast) -> Any:
         _check_age(region, "autocast")
     elif region.device == "cuda" and (is_enabled(region) or region in switched_off.wanted):
         check_thread_has_gpu()
-    return original(region)
+    entered = original(region)
+    # Tensors without a device obey the CPU's autocast too, until a region of CUDA's overrules it.
+    placement = this_thread()
+    _thread.was_in_cuda_autocast.append(placement.is_in_cuda_autocast)
+    if region.device == "cuda" or (region.device == "cpu" and is_enabled(region)):
+        placement.is_in_cuda_autocast = region.device == "cuda"
+    return entered
+
+
+@patches.wrap("torch.autocast.__exit__", all_threads=True)
+def _exit(original: Callable[..., Any], region: torch.autocast, *exception: object) -> Any:
+    outer = _thread.was_in_cuda_autocast
+    this_thread().is_in_cuda_autocast = outer.pop() if outer else False
+    return original(region, *exception)
 
 
 @patches.wrap("torch.amp.GradScaler.scale")

@@ -18,23 +18,26 @@ _ARCHITECTURES = ("sm_70", "sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120
 
 
 class _Card(NamedTuple):
-    """Nominal sizes. A real driver reports a few percent less memory."""
+    """Nominal sizes and clocks. A real driver reports a few percent less memory."""
 
     memory: int
     multiprocessors: int
     threads_per_multiprocessor: int
     shared_memory_per_multiprocessor: int
     l2_cache: int
+    kilohertz: int
+    memory_kilohertz: int
+    memory_bus_bits: int
 
 
 _CARDS = {
-    "gtx1660": _Card(6 * _GIB, 24, 1024, 64 * _KIB, 1536 * _KIB),
-    "v100": _Card(32 * _GIB, 80, 2048, 96 * _KIB, 6 * _MIB),
-    "t4": _Card(16 * _GIB, 40, 1024, 64 * _KIB, 4 * _MIB),
-    "a100": _Card(80 * _GIB, 108, 2048, 164 * _KIB, 40 * _MIB),
-    "ada": _Card(24 * _GIB, 128, 1536, 100 * _KIB, 72 * _MIB),
-    "h100": _Card(80 * _GIB, 132, 2048, 228 * _KIB, 50 * _MIB),
-    "b200": _Card(180 * _GIB, 148, 2048, 228 * _KIB, 126 * _MIB),
+    "gtx1660": _Card(6 * _GIB, 24, 1024, 64 * _KIB, 1536 * _KIB, 1_770_000, 6_001_000, 192),
+    "v100": _Card(32 * _GIB, 80, 2048, 96 * _KIB, 6 * _MIB, 1_530_000, 877_000, 4096),
+    "t4": _Card(16 * _GIB, 40, 1024, 64 * _KIB, 4 * _MIB, 1_590_000, 5_001_000, 256),
+    "a100": _Card(80 * _GIB, 108, 2048, 164 * _KIB, 40 * _MIB, 1_410_000, 1_593_000, 5120),
+    "ada": _Card(24 * _GIB, 128, 1536, 100 * _KIB, 72 * _MIB, 2_520_000, 10_501_000, 384),
+    "h100": _Card(80 * _GIB, 132, 2048, 228 * _KIB, 50 * _MIB, 1_980_000, 2_619_000, 5120),
+    "b200": _Card(180 * _GIB, 148, 2048, 228 * _KIB, 126 * _MIB, 1_965_000, 3_996_000, 7680),
 }
 
 
@@ -48,6 +51,9 @@ class _Properties:
     max_threads_per_multi_processor: int
     shared_memory_per_multiprocessor: int
     L2_cache_size: int
+    clock_rate: int
+    memory_clock_rate: int
+    memory_bus_width: int
     shared_memory_per_block_optin: int
     uuid: uuid.UUID
     pci_bus_id: int
@@ -60,6 +66,7 @@ class _Properties:
     regs_per_multiprocessor: int = 65536
     shared_memory_per_block: int = 48 * _KIB
     warp_size: int = 32
+    xcc_count: None = None
 
 
 def _properties(device: Any = None) -> _Properties:

@@ -18,7 +18,11 @@ from amp_regress._emulation import (  # noqa: F401
     cuda_module,
     flash_attn,
     generator,
+    hub_kernels,
     placement,
+    serialization,
+    streams,
+    tensor_types,
     unsupported,
 )
 from amp_regress._emulation.thread import patched_for, patches
@@ -45,10 +49,10 @@ class Emulation(contextlib.ContextDecorator):
         ('Tesla T4', [])
     """
 
-    def __init__(self, gpu: Gpu, rounding_variant: int = 0) -> None:
+    def __init__(self, gpu: Gpu, rounding_variant: int = 0, is_whole_command: bool = False) -> None:
         self.gpu = gpu
         """The emulated `Gpu`."""
-        self._rounding_variant = rounding_variant
+        self._rounding_variant, self._is_whole_command = rounding_variant, is_whole_command
         self._open: list[OpenEmulation] = []
         self._unemulated_ops: set[str] = set()
 
@@ -63,13 +67,13 @@ class Emulation(contextlib.ContextDecorator):
             core = OpenEmulation(self.gpu, self._rounding_variant)
             self._open.append(core)
             stack.callback(self._close, core)
-            stack.enter_context(patched_for(self.gpu))
+            stack.enter_context(patched_for(self.gpu, self._is_whole_command))
             stack.enter_context(generator.drawing_on_gpu())
             if outermost:
                 stack.enter_context(eager_compile())
                 stack.enter_context(nccl_as_gloo())
-            stack.enter_context(autocast.shared_switch(outermost))
-            stack.enter_context(placement.on_gpu(outermost))
+            stack.enter_context(autocast.restoring_switches(outermost))
+            stack.enter_context(placement.placing())
             # TorchScript's optimiser would fuse ops into kernels of its own, while it exists.
             if optimized_execution := getattr(torch.jit, "optimized_execution", None):
                 stack.enter_context(optimized_execution(False))
@@ -118,16 +122,17 @@ def emulate(gpu: str | Gpu, *, rounding_variant: int = 0) -> Emulation:
 
     It differs from a real GPU in these ways:
 
-    - A tensor counts as the GPU's unless the code put it on the CPU by name, or computed it from
-      such tensors alone. So `torch.ones(1).is_cuda` is true, and `.cuda()` makes no copy.
-    - All tensors compute as on the GPU, so mixing devices is no error. `torch.autocast("cpu")` is
-      the same switch as `torch.autocast("cuda")`.
+    - A tensor that was made without a device counts as the GPU's, so `torch.ones(1).is_cuda` is
+      true, and its `.cuda()` makes no copy. It obeys `torch.autocast("cpu")` as well as CUDA's.
+      Under `amp_regress check`, it is on the host until it is moved.
+    - Mixing devices is no error, and the op then runs on the GPU. Tensors on the host compute as
+      the CPU does, under the CPU's autocast.
     - A library that remembers `torch.cuda.is_available()` keeps its first answer. Make
       Accelerate's state and Transformers' `TrainingArguments` inside the context.
-    - Extensions see CPU tensors, and one that calls CUDA fails with its own error. Where
-      Transformers would download such kernels, pass `use_kernels=False`.
-    - On all threads, oneDNN is off and CPU autocast has CUDA's op lists. Large tensors ask for huge
-      pages, unless the program has set a CPU allocator of its own.
+    - Extensions see CPU tensors, and one that calls CUDA fails with its own error. Kernels from the
+      Hugging Face Hub are switched off, so that libraries take their PyTorch path.
+    - On all threads, oneDNN is off. Large tensors ask for huge pages, unless the program has set a
+      CPU allocator of its own.
 
     Args:
         gpu: A name from `amp_regress devices`, such as "a100".
@@ -147,6 +152,11 @@ def emulate(gpu: str | Gpu, *, rounding_variant: int = 0) -> Emulation:
     if name not in known:
         raise ValueError(f"cannot emulate {gpu!r}; the GPUs are {', '.join(map(str, known))}")
     return Emulation(known[name], rounding_variant)
+
+
+def whole_command(gpu: Gpu) -> Emulation:
+    """For each thread of a checked command, where a tensor is on the host until it is moved."""
+    return Emulation(gpu, is_whole_command=True)
 
 
 def emulated_gpus() -> list[Gpu]:

@@ -1,7 +1,7 @@
 """The emulated GPU's random generator, and the functions of torch.cuda that reach it.
 
 As on a real machine there is one for the process, and `torch.manual_seed` seeds it whether or not
-an emulation has begun. `_core.gpu_draws` decides which calls draw from it.
+an emulation has begun. The calls that run on the GPU draw from it.
 """
 
 import contextlib
@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from amp_regress._core import gpu_draws
+from amp_regress._core.emulation import make_generator, set_default_generator
 from amp_regress._emulation.devices import gpu_count, names_gpu
 from amp_regress._emulation.thread import patches
 from amp_regress._torch.patches import target
 
-gpu_generator = gpu_draws.make_generator(0).manual_seed(torch.initial_seed())
+gpu_generator = make_generator(0).manual_seed(torch.initial_seed())
 _Generator = type(gpu_generator)
 
 
@@ -41,7 +41,7 @@ def draw_from(generator: torch.Generator | None, resident_threads: int = 0) -> N
     it is as many as on the emulated one.
     """
     _thread.generator, _thread.resident_threads = generator, resident_threads
-    gpu_draws.set_default_generator(generator, resident_threads)
+    set_default_generator(generator, resident_threads)
 
 
 @contextlib.contextmanager
@@ -52,22 +52,6 @@ def drawing_on_gpu() -> Iterator[None]:
         yield
     finally:
         draw_from(*outer)
-
-
-def call_placed(
-    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], on_gpu: bool | None
-) -> Any:
-    """Draws on the GPU or the host, and leaves the results there. With None, the tensors decide."""
-    if torch.compiler.is_dynamo_compiling():  # It cannot trace the extension, and draws nothing.
-        return function(*args, **kwargs)
-    return gpu_draws.call_placed(function, args, kwargs, on_gpu)
-
-
-def placed_like(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
-    """For a copy made out of the emulation's sight, so that `randn_like` draws alike for both."""
-    if gpu_draws.is_on_gpu(original):
-        gpu_draws.put_on_gpu(copy)
-    return copy
 
 
 def _current() -> torch.Generator:
@@ -120,7 +104,7 @@ def _make_generator(original: Callable[..., Any], device: Any = "cpu") -> Any:
     if not has_own_generator():
         return original("cpu")
     index = device if isinstance(device, int) else torch.device(device).index
-    return gpu_draws.make_generator(-1 if index is None else index)
+    return make_generator(-1 if index is None else index)
 
 
 def _reduce(generator: torch.Generator) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from amp_regress._core.gpu_draws import is_on_gpu
+from amp_regress._core.placement import draws_on_gpu
 
 _NAMES = ("add", "div", "divide", "mul", "multiply", "sub", "subtract", "true_divide")
 # Each with the function that also takes a number first; an op in place has none.
@@ -33,7 +33,7 @@ def _as_number(scalar: Any, other: Any) -> float | None:
     )
     if not is_pair or scalar.requires_grad or not scalar.is_cpu or scalar.is_complex():
         return None
-    if is_on_gpu(scalar) or not is_on_gpu(other):
+    if draws_on_gpu(scalar) or not draws_on_gpu(other):
         return None
     number = float(scalar)
     return number if math.isfinite(number) else None  # A watch follows the others as tensors.

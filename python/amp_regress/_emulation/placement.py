@@ -1,23 +1,24 @@
 """Lets CPU tensors pass for the GPU's: code that asks for "cuda" gets them, and sees "cuda".
 
-Every tensor counts as the GPU's, unless the code put it on the CPU by name or computed it from such
-tensors alone. That only changes what a tensor says of itself; all are computed alike.
+The core keeps the record, by storage, and passes it on from op to op. This tells it which device
+a call names, and answers a tensor's questions from it.
 """
 
 import contextlib
+import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from amp_regress._core.gpu_draws import put_on_gpu
+from amp_regress._core import placement
+from amp_regress._core.placement import Place, place_of, set_place
 from amp_regress._emulation.devices import names_gpu, own_gpu, own_index
-from amp_regress._emulation.generator import call_placed
 from amp_regress._emulation.host_scalars import ARITHMETIC, with_scalar_as_number
-from amp_regress._emulation.thread import patches
+from amp_regress._emulation.thread import is_emulating, is_whole_command, patches
 from amp_regress._errors import UnsupportedError
 from amp_regress._torch.loaders import stop_pinning
 from amp_regress._torch.modes import is_active, original_to, parse_to, takes_default_device
@@ -27,35 +28,55 @@ from amp_regress._torch.tensors import without_modes
 _GPU = torch.device("cuda")
 _CPU = torch.device("cpu")
 _TENSOR: Any = torch.Tensor
+_SHARING = (torch.as_tensor, torch.asarray, torch.sparse_coo_tensor)
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.on_host: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.loads_data = False
+    loads_data = False
 
 
 _thread = _Thread()
 
 
-def _is_on_host(tensor: torch.Tensor) -> bool:
-    return _thread.loads_data or id(tensor) in _thread.on_host
+def has_computed_on_gpu() -> bool:
+    """Whether a matrix product, or arithmetic with a weight, has run on this process's GPU."""
+    return placement.has_computed_on_gpu()
+
+
+def placed_like(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+    """For a copy that was made out of the emulation's sight."""
+    set_place(copy, place_of(original))
+    return copy
+
+
+def count_as_gpus(model: torch.nn.Module) -> None:
+    """A model that is to be judged on the emulated GPU computes there, also after `.to("cpu")`."""
+    if is_emulating() and not is_whole_command():
+        weights = list(model.parameters())
+        if not any(map(placement.is_on_gpu, weights)):
+            for tensor in (*weights, *model.buffers()):
+                set_place(tensor, Place.unnamed)
 
 
 def _is_on_gpu(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and not _is_on_host(tensor)
+    if not tensor.is_cpu or _thread.loads_data:
+        return False
+    return torch.compiler.is_dynamo_compiling() or placement.is_on_gpu(tensor)
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensor, or those of a list of them. Lists of numbers are long, and not searched."""
-    if isinstance(value, tuple | list) and value and isinstance(value[0], torch.Tensor):
-        return [item for item in value if isinstance(item, torch.Tensor)]
-    return [value] if isinstance(value, torch.Tensor) else []
+def _call_placed(func: Any, args: Any, kwargs: dict[str, Any], named: Place | None = None) -> Any:
+    """Runs at the named place, and leaves new tensors there. With None, the operands decide."""
+    if torch.compiler.is_dynamo_compiling():  # It cannot trace the extension, and computes nothing.
+        return func(*args, **kwargs)
+    return placement.call_placed(func, args, kwargs, named)
 
 
-def _put_on_host(result: Any) -> Any:
-    _thread.on_host.update((id(tensor), tensor) for tensor in _tensors_in(result))
-    return result
+def _place_named(device: Any) -> Place | None:
+    if device is None:
+        return None
+    if names_gpu(device):
+        return Place.gpu
+    return Place.host if torch.device(device).type == "cpu" else None
 
 
 def _reading_device(parse: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,71 +100,88 @@ def _to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     device, dtype, _, layout = _reading_device(parse_to)(*args, **kwargs)
     if args and isinstance(args[0], torch.Tensor) and _is_on_gpu(args[0]):
         device = _GPU
-    to_host = _is_on_host(tensor) if device is None else device.type == "cpu"
-    on_gpu = None if device is None else names_gpu(device)
-    if on_gpu:
+    place = _place_named(device)
+    if place is Place.gpu:
         device = tensor.device if tensor.is_cuda else _CPU  # It may be on a real one.
     # A move between the two makes a copy, and code that saves its best weights relies on that.
-    moves = tensor.is_cpu and to_host != _is_on_host(tensor)
+    moves = tensor.is_cpu and place is not None and (place is Place.gpu) != _is_on_gpu(tensor)
     options = {"copy": copy or moves, "memory_format": layout}
-    result = call_placed(original_to, (tensor, device, dtype), options, on_gpu)
-    return _put_on_host(result) if to_host else result
+    result = _call_placed(original_to, (tensor, device, dtype), options, place)
+    if torch.compiler.is_dynamo_compiling():
+        return result
+    if place is Place.gpu:
+        set_place(result, place)
+    if moves and result.grad_fn is not None:
+        result.grad_fn.register_hook(functools.partial(_move_gradient, place_of(tensor)))
+    return result
+
+
+def _move_gradient(place: Place, gradients: tuple[Any], _: object) -> tuple[torch.Tensor] | None:
+    if gradients[0] is None:
+        return None
+    with without_modes():
+        return (_call_placed(original_to, gradients, {"copy": True}, place),)
 
 
 def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **kw: Any) -> Any:
     return _to(tensor, _GPU if device is None else device, **kw)
 
 
-def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    tensor.data = data
-    if _is_on_host(data):
-        _put_on_host(tensor)
-    else:
-        _thread.on_host.pop(id(tensor), None)
-
-
 def _type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if getattr(dtype, "is_cuda", False):
+    if dtype is None:
+        name = tensor.type()
+        return name.replace("torch.", "torch.cuda.") if _is_on_gpu(tensor) else name
+    if isinstance(dtype, torch.dtype):
+        return _call_placed(_TENSOR.type, (tensor, dtype, *args), kwargs)
+    if isinstance(dtype, str):
+        to_gpu, dtype = "cuda" in dtype, dtype.replace("torch.cuda.", "torch.")
+    elif to_gpu := dtype.is_cuda is True:
         dtype = dtype.dtype
-    elif isinstance(dtype, str):
-        dtype = dtype.replace("torch.cuda.", "torch.")
-    return tensor.type(dtype, *args, **kwargs)
+    return _to(tensor.type(dtype, *args, **kwargs), _GPU if to_gpu else _CPU)
+
+
+def _type_as(tensor: torch.Tensor, other: torch.Tensor) -> Any:
+    if _is_on_gpu(tensor) != _is_on_gpu(other):
+        return _to(tensor, other)
+    return _call_placed(_TENSOR.type_as, (tensor, other), {})
+
+
+def _pin(tensor: torch.Tensor, *_: Any, **__: Any) -> Any:
+    if place_of(tensor) == Place.pinned:
+        return tensor
+    return _call_placed(original_to, (tensor,), {"copy": True}, Place.pinned)
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     _TENSOR.cpu: lambda tensor, **kwargs: _to(tensor, _CPU, **kwargs),
     _TENSOR.cuda: _cuda,
-    _TENSOR.data.__set__: _set_data,
     _TENSOR.device.__get__: lambda tensor: own_gpu() if _is_on_gpu(tensor) else tensor.device,
     _TENSOR.get_device: lambda tensor: own_index() if _is_on_gpu(tensor) else tensor.get_device(),
-    _TENSOR.is_cpu.__get__: lambda tensor: tensor.is_cpu and _is_on_host(tensor),
+    _TENSOR.is_cpu.__get__: lambda tensor: tensor.is_cpu and not _is_on_gpu(tensor),
     _TENSOR.is_cuda.__get__: lambda tensor: tensor.is_cuda or _is_on_gpu(tensor),
-    _TENSOR.pin_memory: lambda tensor, *_, **__: tensor,
+    _TENSOR.is_pinned: lambda tensor, *_, **__: place_of(tensor) == Place.pinned,
+    _TENSOR.pin_memory: _pin,
     _TENSOR.type: _type,
+    _TENSOR.type_as: _type_as,
     parse_to: _reading_device(parse_to),
     torch.device: _reading_device(torch.device),
 }
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if kwargs.get("pin_memory"):
-        kwargs = {**kwargs, "pin_memory": False}
-    if (device := kwargs.get("device")) is not None:
-        if names_gpu(device):
-            result = call_placed(func, args, {**kwargs, "device": _CPU}, True)
-            # torch.as_tensor returns its argument if that is in place already.
-            return _to(result, _GPU) if id(result) in _thread.on_host else result
-        result = call_placed(func, args, kwargs, False)
-        return result if args and result is args[0] else _put_on_host(result)
-    if func in ARITHMETIC:
-        result = call_placed(*with_scalar_as_number(func, args), kwargs, None)
-    else:
-        result = call_placed(func, args, kwargs, None)
-    if _thread.on_host:
-        tensors = [tensor for argument in args for tensor in _tensors_in(argument)]
-        if tensors and all(map(_is_on_host, tensors)):
-            _put_on_host(result)
-    return result
+    device = kwargs.get("device")
+    place = _place_named(device)
+    if kwargs.get("pin_memory") and place is not Place.gpu:
+        return _call_placed(func, args, {**kwargs, "pin_memory": False}, Place.pinned)
+    if place is None:
+        if func in ARITHMETIC:
+            func, args = with_scalar_as_number(func, args)
+        return _call_placed(func, args, kwargs)
+    result = _call_placed(func, args, {**kwargs, "device": _CPU}, place)
+    # These keep their argument's memory, because to them the device is the same.
+    if place is Place.gpu and args and isinstance(args[0], np.ndarray) and func in _SHARING:
+        return result.clone()
+    return _to(result, device) if func in _SHARING else result
 
 
 class _Placement(TorchFunctionMode):
@@ -164,25 +202,15 @@ class _Placement(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _mode() -> Iterator[None]:
+def placing() -> Iterator[None]:
     with contextlib.nullcontext() if is_active(_Placement) else _Placement():
         yield
-
-
-@contextlib.contextmanager
-def on_gpu(outermost: bool) -> Iterator[None]:
-    try:
-        with _mode():
-            yield
-    finally:
-        if outermost:
-            _thread.on_host.clear()
 
 
 @patches.wrap("torch.autograd._engine_run_backward")
 def _in_the_mode(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """PyTorch suspends a mode inside `backward()`, where hooks and checkpoint replays need it."""
-    with _mode():
+    with placing():
         return original(*args, **kwargs)
 
 
@@ -190,7 +218,9 @@ def _on_shards(original: Callable[..., Any], owner: Any, op: Any, args: Any, *re
     """A shard draws from the GPU's generator, in which DTensor gives each rank its own place."""
     for argument in args:
         if (mesh := getattr(argument, "device_mesh", None)) and mesh.device_type == "cuda":
-            put_on_gpu(tensors_inside(argument))
+            for shard in tensors_inside(argument):
+                if placement.is_on_gpu(shard):
+                    set_place(shard, Place.gpu)
     return _in_the_mode(original, owner, op, args, *rest)
 
 
@@ -218,7 +248,7 @@ def _default_device(
     if names_gpu(mode.device):
         kw = kw or {}
         if takes_default_device(func) and kw.get("device") is None:
-            with _mode():
+            with placing():
                 return func(*args, **{**kw, "device": _GPU})
         return func(*args, **kw)
     return original(mode, func, types, args, kw)
@@ -248,20 +278,9 @@ def _save_unpinned(
 @patches.wrap("torch.nn.utils.rnn._packed_sequence_init_args")
 def _pack(original: Callable[..., Any], data: Any, batch_sizes: Any = None, *args: Any) -> Any:
     """Its kernel leaves the sizes on the host, and this checks that they are there."""
-    return original(data, _put_on_host(batch_sizes), *args)
-
-
-@patches.wrap("torch.serialization.default_restore_location")
-def _restore(original: Callable[..., Any], storage: Any, location: str) -> Any:
-    return original(storage, "cpu" if location.startswith("cuda") else location)
-
-
-@patches.wrap("torch._utils._rebuild_tensor")
-def _rebuild(original: Callable[..., Any], *args: Any) -> Any:
-    """Loading names the storage's true device, which is no request for the host."""
-    tensor = original(*args)
-    _thread.on_host.pop(id(tensor), None)
-    return tensor
+    if batch_sizes is not None:
+        set_place(batch_sizes, Place.host)
+    return original(data, batch_sizes, *args)
 
 
 @patches.wrap("torch.utils.data.dataloader._BaseDataLoaderIter.__init__")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from amp_regress._core import Gpu
+from amp_regress._core.placement import this_thread
 from amp_regress._torch.patches import PatchSet
 
 
@@ -20,16 +21,22 @@ def is_emulating() -> bool:
     return _thread.gpu is not None
 
 
+def is_whole_command() -> bool:
+    """A checked command is emulated from its start, so its tensors can begin on the host."""
+    return this_thread().unnamed_is_host
+
+
 def emulated_gpu() -> Gpu:
     assert _thread.gpu is not None
     return _thread.gpu
 
 
 @contextlib.contextmanager
-def patched_for(gpu: Gpu) -> Iterator[None]:
-    outer, _thread.gpu = _thread.gpu, gpu
+def patched_for(gpu: Gpu, whole_command: bool) -> Iterator[None]:
+    outer, was_whole = _thread.gpu, is_whole_command()
+    _thread.gpu, this_thread().unnamed_is_host = gpu, whole_command
     try:
         with patches.applied() if outer is None else contextlib.nullcontext():
             yield
     finally:
-        _thread.gpu = outer
+        _thread.gpu, this_thread().unnamed_is_host = outer, was_whole

@@ -7,6 +7,7 @@ from torch.nn import Module
 
 from amp_regress._core import diagnosis
 from amp_regress._core.diagnosis import Fault, Finding, Headroom
+from amp_regress._emulation.placement import count_as_gpus
 from amp_regress._observe.allow import Allow, allow_rules
 from amp_regress._observe.model import ModelView, require_model
 from amp_regress._observe.observer import Observer
@@ -74,6 +75,7 @@ class Watch:
     def __enter__(self) -> "Watch":
         if self._core is not None:
             raise RuntimeError("a watch runs once; call amp_regress.watch(model) for another")
+        count_as_gpus(self._model)
         view = ModelView(self._model)
         with contextlib.ExitStack() as hooks:
             core = self._core = diagnosis.Watch(self._options)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from amp_regress._observe.model import ModelView
 from amp_regress._core import numerics_revision
+from amp_regress._observe.model import ModelView
 from amp_regress._recording.environment import backend_flags, gpu_facts
 from amp_regress._recording.files import write_folder
 from amp_regress._recording.meter import StepRecord

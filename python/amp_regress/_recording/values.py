@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from amp_regress._core import gpu_draws
+from amp_regress._core.placement import Place, draws_on_gpu, set_place
 
 MAX_DEPTH = 32
 
@@ -139,7 +139,7 @@ class Encoder:
             node["requires_grad"] = True
         if tensor.device == self.home:
             node["with_model"] = True
-        if gpu_draws.is_on_gpu(value):
+        if draws_on_gpu(value):
             node["on_emulated_gpu"] = True
         return node
 
@@ -208,5 +208,5 @@ class Decoder:
         if node.get("with_model") and self.home is not None:
             tensor = tensor.to(self.home)
         if node.get("on_emulated_gpu") or (node.get("with_model") and self.was_on_gpu):
-            gpu_draws.put_on_gpu(tensor)
+            set_place(tensor, Place.gpu)
         return tensor.requires_grad_(bool(node.get("requires_grad")))

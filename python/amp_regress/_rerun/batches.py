@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from amp_regress._emulation.generator import placed_like
+from amp_regress._emulation.placement import placed_like
 from amp_regress._rerun.snapshot import Undo, saved_global_generators
 from amp_regress._torch.loaders import stop_workers, with_fresh_workers
 from amp_regress._torch.tensors import unobserved

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
 from amp_regress._core import Gpu
+from amp_regress._emulation.placement import count_as_gpus
 from amp_regress._errors import UnsupportedError
 from amp_regress._observe.events import Listener, Update
 from amp_regress._observe.model import ModelView, innermost
@@ -88,6 +89,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             # First, since it switches on the scalers that were made without a GPU.
             stack.enter_context(computing_on(self.gpu))
+            count_as_gpus(self.model)
             if self.resume_point is None:  # A recording brings other weights, frozen ones too.
                 stack.enter_context(sparing_frozen_weights())
             self.snapshot = self.new_snapshot()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from amp_regress._emulation.placement import placed_like
 from amp_regress._observe.events import Listener
 from amp_regress._observe.model import ModelView
 from amp_regress._observe.training_setup import NARROW_NAMES, TrainingSetup
@@ -135,8 +136,8 @@ def _convert(
     with unobserved():
         for tensor in tensors:
             if tensor.dtype in old and tensor.is_leaf and not tensor.is_inference():
-                tensor.data = tensor.data.to(new)
+                tensor.data = placed_like(tensor, tensor.data.to(new))
                 if tensor.grad is not None:
-                    tensor.grad = tensor.grad.to(new)
+                    tensor.grad = placed_like(tensor, tensor.grad.to(new))
                 converted.append(tensor)
     return converted

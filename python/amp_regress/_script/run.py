@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from amp_regress._core import Gpu, checks, diagnosis
 from amp_regress._core.diagnosis import Fault
+from amp_regress._emulation.context import whole_command
 from amp_regress._errors import UnemulatedOpWarning, UnsupportedError
 from amp_regress._observe.events import Listener, Update
 from amp_regress._observe.observer import Observer
 from amp_regress._observe.source_lines import text_of
 from amp_regress._observe.training_setup import NARROW_NAMES, SetupListener, TrainingSetup
-from amp_regress._rerun.settings import computing_on
 from amp_regress._script.execution import execute, has_failed
 from amp_regress._script.models import Models
 from amp_regress._script.options import BadCall, Script
@@ -57,7 +57,8 @@ class ScriptRun(Listener):
 
     def __enter__(self) -> "ScriptRun":
         with contextlib.ExitStack() as stack:
-            self._emulation = stack.enter_context(computing_on(self._gpu))
+            gpu = self._gpu
+            self._emulation = stack.enter_context(whole_command(gpu)) if gpu.emulated else None
             if self._emulation is None:
                 stack.enter_context(eager_compile())
             # A GPU's backward pass would run on a thread that our hooks ignore.

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from amp_regress._errors import UnsupportedError
+from amp_regress._imports import after_import, stop_waiting
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Wrapper = Callable[..., Any]
@@ -143,6 +144,27 @@ class PatchSet:
 
         return register
 
+    def wrap_once_imported(self, module: str, attribute: str) -> Callable[[Function], Function]:
+        """For another package, which may be loaded later or never. It acts on all threads."""
+
+        @contextlib.contextmanager
+        def waiting(wrapper: Wrapper) -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+
+                def install(_: object) -> None:
+                    found = target(f"{module}.{attribute}")
+                    stack.enter_context(found.wrapped(wrapper, all_threads=True))
+
+                stack.callback(stop_waiting, module, install)
+                after_import(module, install)
+                yield
+
+        def register(wrapper: Function) -> Function:
+            self.meanwhile(functools.partial(waiting, wrapper))
+            return wrapper
+
+        return register
+
     def replace(self, owner: str, /, **functions: Callable[..., Any]) -> None:
         """Sends the calls of each of `owner`'s attributes to a function."""
         for attribute, function in functions.items():
@@ -175,7 +197,12 @@ class PatchSet:
 
 
 _Call = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_resolved = functools.cache(pkgutil.resolve_name)
+
+
+@functools.cache
+def _resolved(name: str) -> Any:
+    # A module that has only just run is not yet an attribute of its package.
+    return sys.modules.get(name) or pkgutil.resolve_name(name)
 
 
 def _without_original(function: Callable[..., Any], _: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -28,7 +28,6 @@ def product_dtype():
         (lambda: torch.cuda.amp.autocast(), torch.float16),
         (lambda: torch.cuda.amp.autocast(dtype=torch.bfloat16), torch.bfloat16),
         (lambda: torch.autocast(torch.ones(1).cuda().device.type), torch.float16),
-        (lambda: torch.autocast("cpu", torch.float16), torch.float16),
     ],
 )
 def test_every_spelling_of_autocast(region, dtype):

@@ -135,6 +135,19 @@ def test_housekeeping_calls_do_no_harm():
     assert torch.cuda.max_memory_allocated() == 0
 
 
+def test_streams_and_events_of_any_accelerator():
+    stream, start, end = torch.Stream(), torch.Event(enable_timing=True), torch.cuda.Event()
+    start.record(stream)
+    with stream:
+        assert start.elapsed_time(stream.record_event(end)) > 0
+    assert stream.device == GPU
+    assert stream != torch.cuda.current_stream()
+    assert all(isinstance(torch.cuda.Stream(), kind) for kind in (torch.cuda.Stream, torch.Stream))
+    assert isinstance(end, torch.cuda.Event)
+    assert torch.Stream("cpu").device.type == "cpu"
+    assert get_device_properties(0).clock_rate == 1_770_000
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_data_loader_that_pins_its_batches(workers):

@@ -10,10 +10,11 @@ import importlib.metadata
 import sys
 import types
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from amp_regress._emulation import stand_ins
 from amp_regress._emulation.thread import emulated_gpu, is_emulating, patches
 
 VERSION = "2.8.3"
@@ -34,6 +35,14 @@ _MODULES = {
 
 def _is_installed() -> bool:
     return is_emulating() and emulated_gpu().capability >= (8, 0)
+
+
+def _note_use() -> None:
+    is_missing = PathFinder.find_spec("flash_attn") is None
+    stand_ins.note(
+        f"The flash_attn that was imported is amp_regress's stand-in for version {VERSION}"
+        + (", and the real package is not installed." if is_missing else ".")
+    )
 
 
 class _Distribution(importlib.metadata.Distribution):
@@ -61,6 +70,7 @@ class _Importer:
 
     def exec_module(self, module: types.ModuleType) -> None:
         vars(module)["__version__"] = VERSION
+        _note_use()
         if (source := _MODULES[module.__name__]) is not None:
             ours = importlib.import_module(f"{__name__}.{source}")
             vars(module).update({name: getattr(ours, name) for name in ours.__all__})

@@ -46,8 +46,12 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    # Its callers use the result, and autograd forbids changing some views in place.
-    return apply_rotary(x, cos, sin, seqlen_offsets, cu_seqlens, max_seqlen, interleaved)
+    turned = apply_rotary(x, cos, sin, seqlen_offsets, cu_seqlens, max_seqlen, interleaved)
+    if not inplace:
+        return turned
+    # Its kernel writes behind autograd's back, and returns a tensor of its own with the gradient.
+    x.data.copy_(turned.detach())
+    return turned
 
 
 apply_rotary_emb_func = apply_rotary_emb

@@ -1,4 +1,4 @@
-"""Acts on a module once the checked command imports it, and never imports it sooner."""
+"""Acts on a module once the program imports it, and never imports it sooner."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +19,15 @@ def after_import(name: str, callback: Callback) -> None:
     _waiting.setdefault(name, []).append(callback)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def stop_waiting(name: str, callback: Callback) -> None:
+    if callback in _waiting.get(name, ()):
+        _waiting[name].remove(callback)
+        if not _waiting[name]:
+            del _waiting[name]
+    if not _waiting and _Finder in sys.meta_path:
+        sys.meta_path.remove(_Finder)
 
 
 class _Finder:

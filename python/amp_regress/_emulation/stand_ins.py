@@ -1,0 +1,12 @@
+"""Remembers where the emulation has sent this process down another path than a GPU would."""
+
+_used: dict[str, None] = {}
+
+
+def note(sentence: str) -> None:
+    _used[sentence] = None
+
+
+def used() -> list[str]:
+    """A sentence for each stand-in that has changed what this process ran."""
+    return list(_used)
