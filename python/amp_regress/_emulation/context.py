@@ -52,6 +52,8 @@ class Emulation(contextlib.ContextDecorator):
     def __init__(self, gpu: Gpu, rounding_variant: int = 0, is_whole_command: bool = False) -> None:
         self.gpu = gpu
         """The emulated `Gpu`."""
+        self.numerics_revision = _core.numerics_revision
+        """The revision of the emulator, which files that it makes are marked with."""
         self._rounding_variant, self._is_whole_command = rounding_variant, is_whole_command
         self._open: list[OpenEmulation] = []
         self._unemulated_ops: set[str] = set()
