@@ -3,7 +3,7 @@
 import importlib
 import os
 
-from amp_regress._script.imports import Callback, after_import
+from amp_regress._imports import Callback, after_import
 from amp_regress._script.sandbox import bytecode, journal
 
 # For each module that may reach a server, the module and the function here that guard it.
