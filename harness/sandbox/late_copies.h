@@ -13,7 +13,7 @@ namespace amp_regress::sandbox {
 /// A smaller file is copied when it is opened, which takes about a millisecond.
 inline constexpr off_t large_size = 1 << 20;
 
-/// Stands in for opening the real file at `path` with O_RDWR.
+/// Stands in for opening the real file at `path` for writing.
 int open_late(const std::string& path, int flags);
 
 /// Copies the file of a late descriptor, which is writable afterwards. Returns an error number.

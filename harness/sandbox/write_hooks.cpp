@@ -11,6 +11,7 @@
 #include "harness/sandbox/hook.h"
 #include "harness/sandbox/late_copies.h"
 #include "harness/sandbox/open_files.h"
+#include "harness/sandbox/idle_writes.h"
 #include "harness/sandbox/settings.h"
 
 /// Defines a hook for a function that changes the file of its parameter `descriptor`.
@@ -45,16 +46,6 @@ auto writing(int descriptor, Call call) {
   return writing(descriptor, call, [] { return false; }, 0);
 }
 
-/// HDF5 writes a file's header back when it closes the file, although nothing has changed.
-bool already_holds(int descriptor, const void* data, size_t size, off_t offset) {
-  if (size > large_size || (kernel_call(SYS_fcntl, descriptor, F_GETFL) & O_APPEND) != 0)
-    return false;
-  std::string held(size, '\0');
-  return kernel_call(SYS_pread64, descriptor, held.data(), size, offset) ==
-             static_cast<long>(size) &&
-         std::memcmp(held.data(), data, size) == 0;
-}
-
 /// The kernel raises no signal when it is the one that stores to a read-only mapping.
 template <typename Call>
 ssize_t reading_into(void* buffer, Call call) {
@@ -66,19 +57,19 @@ ssize_t reading_into(void* buffer, Call call) {
 }  // namespace
 
 HOOK(ssize_t, write, int descriptor, const void* data, size_t size) {
-  const auto skip_if_held = [&] {
-    return already_holds(descriptor, data, size, kernel_call(SYS_lseek, descriptor, 0, SEEK_CUR)) &&
+  const auto skip_if_idle = [&] {
+    return is_idle_write(descriptor, {static_cast<const char*>(data), size}, kernel_call(SYS_lseek, descriptor, 0, SEEK_CUR)) &&
            kernel_call(SYS_lseek, descriptor, size, SEEK_CUR) >= 0;
   };
   return writing(
-      descriptor, [&] { return NEXT(write)(descriptor, data, size); }, skip_if_held,
+      descriptor, [&] { return NEXT(write)(descriptor, data, size); }, skip_if_idle,
       static_cast<ssize_t>(size));
 }
 
 HOOK(ssize_t, pwrite, int descriptor, const void* data, size_t size, off_t offset) {
   return writing(
       descriptor, [&] { return NEXT(pwrite)(descriptor, data, size, offset); },
-      [&] { return already_holds(descriptor, data, size, offset); }, static_cast<ssize_t>(size));
+      [&] { return is_idle_write(descriptor, {static_cast<const char*>(data), size}, offset); }, static_cast<ssize_t>(size));
 }
 HOOK_ALIAS(pwrite64, pwrite);
 
@@ -132,6 +123,12 @@ HOOK(int, fcntl, int descriptor, int command, ...) {
   const auto call = [&] { return NEXT(fcntl)(descriptor, command, argument); };
   if (command == F_SETLK || command == F_SETLKW || command == F_OFD_SETLK ||
       command == F_OFD_SETLKW) {
+    const auto* range = static_cast<const struct flock*>(argument);
+    if (command == F_SETLK && stands_in(descriptor) && is_idle_lock(descriptor, *range)) {
+      struct flock other = *range;
+      kernel_call(SYS_fcntl, descriptor, F_GETLK, &other);
+      return other.l_type == F_UNLCK ? 0 : fail(EAGAIN);
+    }
     return writing(descriptor, call);
   }
   const int result = call();

@@ -106,8 +106,10 @@ def test_a_real_crash_still_reaches_the_programs_handler(run):
     assert "Segmentation fault" in run.stderr
 
 
-def test_a_database_is_copied_at_its_first_change(run, sandbox, project):
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_database_is_copied_at_its_first_change(run, sandbox, project, journal):
     database = sqlite3.connect(project / "runs.db")
+    database.execute(f"pragma journal_mode={journal}")
     database.executescript(f"create table runs(x); insert into runs values (zeroblob({SIZE}))")
     database.close()
     start = """
@@ -116,7 +118,8 @@ def test_a_database_is_copied_at_its_first_change(run, sandbox, project):
         reader, writer = sqlite3.connect("runs.db"), sqlite3.connect("runs.db")
         print(count(reader))
     """
-    assert run("", before=start) == ["1"]
+    assert run("reader.close(); writer.close()", before=start) == ["1"]
     assert bytes_held_by(sandbox) == 0
     change = "writer.executescript('insert into runs values (2)'); print(count(reader))"
+
     assert run(change, before=start) == ["1", "2"]

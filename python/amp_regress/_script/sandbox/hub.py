@@ -92,7 +92,8 @@ def guard_xet(module: ModuleType) -> None:
 
 
 def is_missing_file(path: str) -> bool:
-    return any(f"/{each}/resolve/" in path for each in _new_repositories)
+    match = re.search(r"([^/]+/[^/]+)/(resolve|tree)/[^/]+/.", path)
+    return match is not None and match[1] in _new_repositories
 
 
 def answer(path: str) -> object | None:
