@@ -45,6 +45,7 @@ nav:
       - explanation/diagnosis.md
       - explanation/gradient_check.md
       - explanation/emulation.md
+      - explanation/private_copies.md
       - explanation/goldens.md
       - explanation/performance.md
       - architecture.md

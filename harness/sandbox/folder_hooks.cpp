@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <glob.h>
+#include <spawn.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -100,6 +101,13 @@ HOOK_ALIAS(glob64, glob);
 
 HOOK(int, chdir, const char* path) {
   return redirect(Use::read, path).then([](const char* actual) { return NEXT(chdir)(actual); });
+}
+
+HOOK(int, posix_spawn_file_actions_addchdir_np, posix_spawn_file_actions_t* actions,
+     const char* path) {
+  const Redirected folder = redirect(Use::read, path);
+  if (folder.error() != 0) return folder.error();
+  return NEXT(posix_spawn_file_actions_addchdir_np)(actions, folder.path());
 }
 
 HOOK(char*, getcwd, char* buffer, size_t size) {

@@ -15,6 +15,7 @@ int keep_file(const std::string& path, const struct stat& status, Loss loss) {
   if (loss == Loss::name)
     kernel_call(SYS_linkat, AT_FDCWD, path.c_str(), AT_FDCWD, stored.c_str(), 0);
   if (const int error = store_copy(path, stored, Contents::keep)) return error;
+  if (loss == Loss::contents && status.st_nlink > 1) record("other_names", path);
   const std::string placeholder = staging_path(slot);
   if (const int error = add_placeholder(stored, placeholder)) return error;
   return error_of(SYS_renameat, AT_FDCWD, placeholder.c_str(), AT_FDCWD, slot.c_str());

@@ -78,8 +78,9 @@ Launch::Launch(const char* name, char* const* arguments, Search search)
   const long size = kernel_call(SYS_read, file.get(), block.data(), block.size());
   std::string_view start(block.data(), size < 0 ? 0 : size);
   if (start.starts_with("#!")) use_interpreter(trimmed(take_until('\n', start).substr(2)));
-  // ctypes asks ldconfig for a list of libraries.
-  if (bypasses_libc(start) && !name_.ends_with("/ldconfig")) record("static", name_);
+  // ctypes asks ldconfig for a list of libraries, and ldd runs the loader itself.
+  const bool is_glibcs = name_.ends_with("/ldconfig") || name_.ends_with("/ld-linux-x86-64.so.2");
+  if (bypasses_libc(start) && !is_glibcs) record("static", name_);
 }
 
 void Launch::use_interpreter(std::string_view line) {

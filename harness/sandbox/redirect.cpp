@@ -208,7 +208,8 @@ Redirected redirect_open(const char* path, int folder, int flags) {
 std::string path_to_open_late(const char* path, int folder, int flags) {
   // LMDB keeps a second descriptor that is only for writing, whether it writes or not.
   const int appends = (flags & O_ACCMODE) == O_WRONLY ? O_APPEND : 0;
-  if ((flags & O_ACCMODE) == O_RDONLY || (flags & (appends | O_TRUNC | O_EXCL | O_PATH | O_DIRECTORY)) != 0 || is_outside(path))
+  if ((flags & O_ACCMODE) == O_RDONLY ||
+      (flags & (appends | O_TRUNC | O_EXCL | O_PATH | O_DIRECTORY)) != 0 || is_outside(path))
     return "";
   const Place place =
       locate(folder, path, (flags & O_NOFOLLOW) != 0 ? LastLink::keep : LastLink::follow);

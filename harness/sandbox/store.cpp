@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <ctime>
 
+#include "harness/sandbox/journal.h"
 #include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {
@@ -47,8 +48,9 @@ int copy_data(int from, int to, off_t size) {
 }  // namespace
 
 CopyLock::CopyLock() : file_(current_settings()->scratch + "/lock", O_RDWR | O_CREAT) {
-  while (error_of(SYS_flock, file_.get(), LOCK_EX) == EINTR) {
-  }
+  int error = EINTR;
+  while (error == EINTR) error = error_of(SYS_flock, file_.get(), LOCK_EX);
+  if (error != 0) record("no_locks");
 }
 
 // Closing would not be enough if another thread has forked in the meantime.
@@ -91,6 +93,7 @@ int copy_file(const std::string& origin, const std::string& copy, Contents conte
   if (contents == Contents::keep) {
     if (const int error = copy_data(from.get(), to.get(), status.st_size)) {
       kernel_call(SYS_unlinkat, AT_FDCWD, copy.c_str(), 0);
+      if ((error == ENOSPC || error == EDQUOT) && has_private_files()) record("no_room", origin);
       return error;
     }
   }

@@ -1,5 +1,8 @@
 #include "harness/sandbox/view.h"
 
+#include <algorithm>
+#include <cstdint>
+
 #include "harness/sandbox/copies.h"
 #include "harness/sandbox/settings.h"
 #include "harness/sandbox/store.h"
@@ -81,6 +84,30 @@ bool only_kernel_can_follow(const Place& link, const std::string& target) {
                                  : target.find(':') != std::string::npos;
 }
 
+/// Crosses all the real folders up to the last name in one step, where none of them needs a look.
+void skip_plain_folders(Place& place, std::string& rest) {
+  // These are the kernel's numbers for openat2 and RESOLVE_NO_SYMLINKS, from Linux 5.6.
+  constexpr long open_with_rules = 437;
+  constexpr std::array<std::uint64_t, 3> rules{O_PATH | O_DIRECTORY | O_CLOEXEC, 0, 4};
+  const std::string_view folders = std::string_view(rest).substr(0, rest.rfind('/'));
+  if (std::ranges::count(folders, '/') < 3 || folders.ends_with('/') || rest.ends_with('/') ||
+      folders.find("//") != std::string_view::npos ||
+      folders.find("/./") != std::string_view::npos ||
+      folders.find("/..") != std::string_view::npos || folders.ends_with("/.")) {
+    return;
+  }
+  std::string seen = std::string(place.seen).append(folders);
+  std::string actual = std::string(place.actual).append(folders);
+  if (passes_through(seen) ||
+      OpenFile(kernel_call(open_with_rules, AT_FDCWD, actual.c_str(), rules.data(), sizeof(rules)))
+              .get() < 0) {
+    return;
+  }
+  rest.erase(0, folders.size());
+  place.seen = std::move(seen);
+  place.actual = std::move(actual);
+}
+
 bool follows(LastLink last, const std::string& rest) {
   if (last == LastLink::follow || rest.find_first_not_of('/') != std::string::npos) return true;
   return last == LastLink::follow_before_slash && !rest.empty();
@@ -101,8 +128,11 @@ Place walk(std::string rest, LastLink last) {
     }
     if (ends_in_dots) continue;
 
+    const Layer outer = place.layer;
     step_into(place, name);
     if (place.error != 0) return place;
+    if (outer == Layer::copied && place.layer == Layer::real && place.type == S_IFDIR)
+      skip_plain_folders(place, rest);
     if (place.type != S_IFLNK || !follows(last, rest)) continue;
     if (++links > max_links) return failure(ELOOP);
     const std::string target = link_target(place.actual);

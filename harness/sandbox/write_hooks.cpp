@@ -9,9 +9,9 @@
 #include <cstring>
 
 #include "harness/sandbox/hook.h"
+#include "harness/sandbox/idle_writes.h"
 #include "harness/sandbox/late_copies.h"
 #include "harness/sandbox/open_files.h"
-#include "harness/sandbox/idle_writes.h"
 #include "harness/sandbox/settings.h"
 
 /// Defines a hook for a function that changes the file of its parameter `descriptor`.
@@ -58,7 +58,8 @@ ssize_t reading_into(void* buffer, Call call) {
 
 HOOK(ssize_t, write, int descriptor, const void* data, size_t size) {
   const auto skip_if_idle = [&] {
-    return is_idle_write(descriptor, {static_cast<const char*>(data), size}, kernel_call(SYS_lseek, descriptor, 0, SEEK_CUR)) &&
+    return is_idle_write(descriptor, {static_cast<const char*>(data), size},
+                         kernel_call(SYS_lseek, descriptor, 0, SEEK_CUR)) &&
            kernel_call(SYS_lseek, descriptor, size, SEEK_CUR) >= 0;
   };
   return writing(
@@ -69,7 +70,8 @@ HOOK(ssize_t, write, int descriptor, const void* data, size_t size) {
 HOOK(ssize_t, pwrite, int descriptor, const void* data, size_t size, off_t offset) {
   return writing(
       descriptor, [&] { return NEXT(pwrite)(descriptor, data, size, offset); },
-      [&] { return is_idle_write(descriptor, {static_cast<const char*>(data), size}, offset); }, static_cast<ssize_t>(size));
+      [&] { return is_idle_write(descriptor, {static_cast<const char*>(data), size}, offset); },
+      static_cast<ssize_t>(size));
 }
 HOOK_ALIAS(pwrite64, pwrite);
 

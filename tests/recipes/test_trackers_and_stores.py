@@ -57,8 +57,14 @@ def server(recipe):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        addresses = dict.fromkeys(["HF_ENDPOINT", "MLFLOW_TRACKING_URI", "WANDB_BASE_URL"], server.url)
-        recipe.environment |= addresses | {"HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_0", "NO_PROXY": "*"}
+        addresses = dict.fromkeys(
+            ["HF_ENDPOINT", "MLFLOW_TRACKING_URI", "WANDB_BASE_URL"], server.url
+        )
+        recipe.environment |= addresses | {
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": "hf_0",
+            "NO_PROXY": "*",
+        }
         yield server
         server.shutdown()
     assert {method for method, _ in server.requests} <= {"GET", "HEAD"}
@@ -196,6 +202,8 @@ def test_data_stores_are_copied_only_when_written(sandboxed, layout):
     assert sum(path.stat().st_size for path in sandbox.folder.rglob("files/*")) < 1 << 20
     lines, sandbox = sandboxed(program.replace("WRITES", "True"))
     assert lines == ["7 7 7"]
-    assert {"values.bin", "values.h5", "data.mdb"} <= {path.name for path in sandbox.changes().written}
+    assert {"values.bin", "values.h5", "data.mdb"} <= {
+        path.name for path in sandbox.changes().written
+    }
     assert sandboxed(program.replace("WRITES", "False"))[0] == ["1 1 1"]
     assert Path("values.bin").read_bytes() == values.tobytes()

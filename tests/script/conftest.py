@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 from random_file_operations import snapshot
 
-
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "python"))
-os.environ["AMP_REGRESS_BUILD"] = os.path.realpath(os.environ.get("AMP_REGRESS_BUILD", ROOT / "build"))
+os.environ["AMP_REGRESS_BUILD"] = os.path.realpath(
+    os.environ.get("AMP_REGRESS_BUILD", ROOT / "build")
+)
 
 PRELUDE = """
 import json, os, shutil, socket, subprocess, sys

@@ -307,6 +307,24 @@ def test_caches_last_and_checkpoints_beside_them_do_not(run, sandbox, home):
     assert not (home / ".triton").exists()
 
 
+def test_downloads_last_in_a_cache_that_the_command_chooses(run, sandbox, project, tmp_path):
+    blob = "models--a--b/blobs/1"
+    lasting = [tmp_path / "torch/hub/checkpoints/resnet.pth", tmp_path / "chosen" / blob]
+    private = [tmp_path / "chosen/model.pt", project / blob, tmp_path / "torch/model.pt"]
+    (project / "torch.py").touch()
+    run(f"""
+        os.environ["TORCH_HOME"] = "{tmp_path}/torch"
+        import torch
+        for path in map(Path, {list(map(str, lasting + private))}):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("weights")
+    """)
+    sandbox.save_downloads()
+    assert sandbox.changes().written == private
+    sandbox.remove()
+    assert [path for path in lasting + private if path.exists()] == lasting
+
+
 @pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME"])
 def test_a_cache_variable_exposes_none_of_the_users_files(run, tmp_path, monkeypatch, variable):
     monkeypatch.setenv(variable, str(tmp_path))

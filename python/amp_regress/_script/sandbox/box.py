@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from amp_regress import _installation
-from amp_regress._script.sandbox import caches, journal, trackers, wording
+from amp_regress._script.sandbox import caches, downloads, journal, trackers, wording
 from amp_regress._script.sandbox.tree import SHARED_MEMORY, Trees
 
 LIBRARY = "libamp_regress_sandbox.so"
@@ -71,7 +71,9 @@ class Sandbox:
         """A command that starts with these variables added is inside the sandbox."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            # The library reports a file system without locks.
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if not self._settings_file.exists():
                 self._set_up()
         variables = {**preload(), journal.SETTINGS_VARIABLE: str(self._settings_file)}
@@ -112,6 +114,13 @@ class Sandbox:
                     os.link(source, target, follow_symlinks=False)
             if not os.path.lexists(target):
                 shutil.copy2(source, target, follow_symlinks=False)
+
+    def save_downloads(self) -> None:
+        """Once the command has ended, lets later runs find what it put in caches of its choice."""
+        if not self.writes and self._settings_file.exists():
+            assignments = self._records().get("cache_variable", [])
+            working_folder = Path(self._settings()["working_folder"][0])
+            downloads.save(self._trees().written(), assignments, working_folder)
 
     def weaknesses(self) -> list[str]:
         """Sentences for the verdict about where the protection was not full."""

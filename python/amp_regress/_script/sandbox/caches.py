@@ -7,7 +7,7 @@ import getpass
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def _hugging_face(name: str) -> str:
     return f"$HF_HOME/{name} $XDG_CACHE_HOME/huggingface/{name}"
 
 
-_KINDS = (
+_DOWNLOADS = (
     _Kind(
         f"$HF_HUB_CACHE $HUGGINGFACE_HUB_CACHE {_hugging_face('hub')}",
         "models--* datasets--* spaces--* kernels--* blobs .locks CACHEDIR.TAG version*.txt",
@@ -49,6 +49,9 @@ _KINDS = (
         "checkpoints trusted_list *_*_main *_*_master *_*_v[0-9]*",
         is_common=True,
     ),
+)
+
+_OTHERS = (
     _Kind("$PYTORCH_KERNEL_CACHE_PATH $XDG_CACHE_HOME/torch/kernels", "*_arch*_nvrtc*"),
     _Kind("$TORCH_EXTENSIONS_DIR $XDG_CACHE_HOME/torch_extensions", is_common=True),
     _Kind(
@@ -84,8 +87,19 @@ def user_cache() -> Path:
 
 def find(working_folder: Path) -> Iterator[tuple[Path, list[str], bool]]:
     """Yields each cache's folder, the patterns of its entries, and whether to make it."""
-    variables = _variables()
-    for kind in _KINDS:
+    return _find(_DOWNLOADS + _OTHERS, _variables(), working_folder)
+
+
+def find_downloads(variables: Mapping[str, str], working_folder: Path) -> dict[Path, list[str]]:
+    """The patterns of each cache of downloads, as they would be with these variables set."""
+    found = _find(_DOWNLOADS, {**_variables(), **variables}, working_folder)
+    return {folder: patterns for folder, patterns, _ in found}
+
+
+def _find(
+    kinds: tuple[_Kind, ...], variables: dict[str, str], working_folder: Path
+) -> Iterator[tuple[Path, list[str], bool]]:
+    for kind in kinds:
         places = kind.places.split()
         place = next(
             each for each in places if all(map(variables.get, re.findall(r"\$(\w+)", each)))

@@ -23,6 +23,8 @@ _GUARDS = {
     "wandb": "trackers.guard_wandb",
 }
 
+_CACHE_VARIABLES = ("HF_DATASETS_CACHE", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME")
+
 
 def join() -> None:
     """Guards this process's network clients as they get imported. Does nothing outside a sandbox.
@@ -42,8 +44,17 @@ def join() -> None:
         return
     # A rerun may compile edited sources, whose bytecode must not last.
     bytecode.keep_in(journal.settings["bytecode"][0], may_write="rerun" not in journal.settings)
+    for name in "huggingface_hub.constants", "torch":
+        after_import(name, lambda _: _record_cache_variables())
     for name, guard in _GUARDS.items():
         after_import(name, _loaded_late(guard))
+
+
+def _record_cache_variables() -> None:
+    """The command may have moved its caches since the sandbox was set up."""
+    for name in _CACHE_VARIABLES:
+        if value := os.environ.get(name):
+            journal.record("cache_variable", f"{name}={value}")
 
 
 def _loaded_late(guard: str) -> Callback:

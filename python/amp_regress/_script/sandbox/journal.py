@@ -36,5 +36,9 @@ def withhold(what: str) -> None:
     """Records an upload that this process did not make, or a tracker that it did not reach."""
     if what not in _withheld:
         _withheld.add(what)
-        with open(f"{settings['scratch'][0]}/journal", "ab", buffering=0) as file:  # noqa: PTH123
-            file.write(encode([("withheld", what)]))
+        record("withheld", what)
+
+
+def record(key: str, value: str) -> None:
+    with open(f"{settings['scratch'][0]}/journal", "ab", buffering=0) as file:  # noqa: PTH123
+        file.write(encode([(key, value)]))

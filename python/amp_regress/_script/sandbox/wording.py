@@ -14,8 +14,8 @@ _SENTENCES = {
         "truncating a file."
     ),
     "static": (
-        "The command ran {}, which bypasses the C library. Such a program does not see the private "
-        "copies, Landlock refuses its writes, and its connections are not guarded."
+        "The command ran {}, which bypasses the C library. Such a program can neither read nor "
+        "write the private copies, and its connections are not guarded."
     ),
     "raw_calls": (
         "The kernel took no seccomp filter for {}, so some of its file operations may have been "
@@ -24,6 +24,15 @@ _SENTENCES = {
     "stale_reader": (
         "A process could not be told that another one had written a large file, so it may have "
         "gone on reading the old contents."
+    ),
+    "no_locks": (
+        "The file system of the private copies has no locks, so processes that wrote one file at "
+        "the same moment may have had a copy each. Set TMPDIR to a local disk."
+    ),
+    "no_room": "There was no room for a private copy of {}. Set TMPDIR to a larger disk.",
+    "other_names": (
+        "The command changed {}, which has hard links. Under those other names, later runs saw the "
+        "change."
     ),
     "not_kept": (
         "No copy could be kept of {} before the command changed it, so later runs did not start "
