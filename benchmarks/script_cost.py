@@ -1,4 +1,4 @@
-"""Measures what `amp_regress python` adds to a loop under `emulate` and `watch`.
+"""Measures what `amp_regress check` adds to a loop under `emulate` and `watch`.
 
 The two take turns in one process, and CPU time counts, so other load on the machine cancels out.
 """
@@ -12,8 +12,7 @@ from pathlib import Path
 
 import amp_regress
 from amp_regress._core import diagnosis
-from amp_regress._script.options import Script
-from amp_regress._script.run import ScriptRun
+from amp_regress._script.inside.run import ScriptRun
 
 MOST_ADDED = 0.05
 ROUNDS = 5
@@ -32,7 +31,7 @@ if kind == "transformer":
 else:
     model, x = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8)), torch.randn(16, 8)
 optimizer, scaler = torch.optim.AdamW(model.cuda().parameters()), torch.amp.GradScaler(init_scale=8)
-times, pages = [], []
+times, pages, x = [], [], x.cuda()
 with globals().get("watch", contextlib.nullcontext)(model):
     for step in range(steps):
         began = time.process_time()
@@ -52,10 +51,9 @@ with globals().get("watch", contextlib.nullcontext)(model):
 def as_script(file: Path, kind: str, steps: int) -> dict[str, list[float]]:
     options = diagnosis.WatchOptions(names_models=True)
     with ScriptRun(amp_regress.emulate("a100").gpu, options, None) as run:
-        run.execute(Script(str(file), False, (kind, str(steps))))
-    if run.ending is not None:
-        raise run.ending
-    return vars(sys.modules["__main__"])
+        run.observe()
+        sys.argv = [str(file), kind, str(steps)]
+        return runpy.run_path(str(file))
 
 
 def watched(file: Path, kind: str, steps: int) -> dict[str, list[float]]:

@@ -94,7 +94,8 @@ std::filesystem::path start_program(const Program& program) {
 
 int run_cli(int argc, char** argv, const Program& program) {
   const std::filesystem::path default_golden_folder = start_program(program);
-  if (argc > 1 && std::string_view(argv[1]) == "python") return hand_over_to_python(argc, argv);
+  const std::string_view first = argc > 1 ? argv[1] : "";
+  if (first == "check" || first == "python") return hand_over_to_python(argc, argv);
   std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit becomes an error, like a full disk.
   try {
     const auto options = parse_options(argc, argv, version_text());

@@ -24,7 +24,7 @@ A GPU that is present but unusable is an error unless --emulate is given, so tha
 cannot give a green run. An empty CUDA_VISIBLE_DEVICES hides the GPU.
 
 Examples:
-  {0} python train.py
+  {0} check python train.py
   {0} --all
   {0} --filter '{1}/*' --emulate gtx1660,h100
   {0} run {2} --steps 5
@@ -44,7 +44,7 @@ Environment:
   NO_COLOR                     no colour on a terminal; piped output never has any
   AMP_REGRESS_VECTOR_TARGET    holds the kernels to one of the targets that --version lists
   AMP_REGRESS_WORKER_WRAPPER   a command to start workers under, split at spaces
-  AMP_REGRESS_PYTHON           the Python that runs the command python, by default python3
+  AMP_REGRESS_PYTHON           the Python that runs check and python, by default python3
 )";
 
 constexpr std::string_view run_notes =
@@ -64,7 +64,7 @@ constexpr std::string_view explain_notes =
 the cell to find the cause and to verify fixes. For a healthy cell, -v lists the ops that are
 closest to overflow. --out writes explain.json, and progress goes to standard error.
 
-For your own training script, use {0} python --explain.
+For your own training command, use {0} check --explain.
 )";
 
 constexpr std::string_view accept_notes =

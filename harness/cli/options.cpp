@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <map>
 
@@ -16,6 +17,17 @@
 
 namespace amp_regress {
 namespace {
+
+InputError not_our_command(const std::string& word, std::vector<std::string> arguments) {
+  const auto script = std::ranges::find(arguments, word);
+  if (word.ends_with(".py") || word.ends_with(".sh")) {
+    arguments.insert(script, word.ends_with(".py") ? "python" : "bash");
+  }
+  std::ranges::transform(arguments, arguments.begin(), shell_quoted);
+  return InputError(
+      fmt::format("{0} is no command of {1}; see {1} --help. To check it, type:\n  {1} check {2}",
+                  shell_quoted(word), program_name(), fmt::join(arguments, " ")));
+}
 
 // CLI11 would wrap a negative seed around, read 010 as octal, and let NaN through a range.
 template <typename Number, typename Target>
@@ -245,10 +257,13 @@ std::optional<Options> parse_options(int argc, char** argv, const std::string& v
   app.set_version_flag("--version", version)->description("Show the versions in use");
   add_common_options(app, options);
   // Only for the help: run_cli has handed a proper call over already.
-  app.add_subcommand("python", "Check a Python training script as it is; see python --help")
-      ->prefix_command()
-      ->preparse_callback(
-          [](std::size_t) { throw InputError("python must come first, ahead of its options"); });
+  for (const auto& [name, help] :
+       {std::pair("check", "Check your own training command as it is; see check --help"),
+        std::pair("python", "Short for check python")}) {
+    app.add_subcommand(name, help)->prefix_command()->preparse_callback([name](std::size_t) {
+      throw InputError(fmt::format("{} must come first, ahead of its options", name));
+    });
+  }
   const std::map<CLI::App*, Command> commands = add_commands(app, options);
   app.footer(notes_on_command(""));
   for (const auto& [command, kind] : commands) {
@@ -259,11 +274,29 @@ std::optional<Options> parse_options(int argc, char** argv, const std::string& v
                     taken.empty() ? "none" : fmt::to_string(fmt::join(taken, ", ")));
     command->footer(notes + (notes.empty() ? "" : "\n") + wrapped(general, 0));
   }
+  // Its arguments could pass for ours, as those of `uv run` do.
+  if (argc > 1 && argv[1][0] != '-' &&
+      app.get_subcommands([&](const CLI::App* each) { return each->check_name(argv[1]); })
+          .empty()) {
+    throw not_our_command(argv[1], {argv + 1, argv + argc});
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     app.exit(request);
     return std::nullopt;
+  } catch (const CLI::ExtrasError&) {
+    const std::vector<std::string> extras = app.remaining(/*recurse=*/true);
+    const auto word = std::ranges::find_if(extras, [](const std::string& each) {
+      return !each.empty() && std::isalpha(static_cast<unsigned char>(each.front())) != 0;
+    });
+    if (word != extras.end() && app.get_subcommands().empty() &&
+        app.count("--all") + app.count("--filter") == 0) {
+      throw not_our_command(*word, {argv + 1, argv + argc});
+    }
+    throw InputError(fmt::format("{} not expected: {}\n  see {} --help",
+                                 extras.size() == 1 ? "this argument was" : "these arguments were",
+                                 fmt::join(extras, " "), program_name()));
   } catch (const CLI::ParseError& error) {
     throw InputError(fmt::format("{}\n  see {} --help", error.what(), program_name()));
   }
@@ -273,10 +306,10 @@ std::optional<Options> parse_options(int argc, char** argv, const std::string& v
     refuse_misplaced_options(app, options, command->get_name());
   }
   if (options.command == Command::check && app.count("--all") + app.count("--filter") == 0) {
-    throw InputError(
-        fmt::format("say what to run: python SCRIPT for your own script, or --all or --filter GLOB "
-                    "for the scenarios\n  see {} --help",
-                    program_name()));
+    throw InputError(fmt::format(
+        "say what to run: check COMMAND for your own training, or --all or --filter GLOB "
+        "for the scenarios\n  see {} --help",
+        program_name()));
   }
   return options;
 }

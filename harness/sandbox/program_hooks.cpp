@@ -5,6 +5,7 @@
 #include <cstring>
 #include <vector>
 
+#include "harness/sandbox/follow.h"
 #include "harness/sandbox/hook.h"
 #include "harness/sandbox/programs.h"
 #include "harness/sandbox/raw_calls.h"
@@ -20,35 +21,56 @@ std::string own_path() {
   return library.dli_fname;
 }
 
-/// The variables for a child, with those put back that keep it in the sandbox.
+/// The variables for a child, with those put back that keep it followed and in the sandbox. A shell
+/// script may well set PYTHONPATH, and `env -i` drops them all.
 class ChildEnvironment {
  public:
   explicit ChildEnvironment(char* const* given) : given_(given) {
-    if (current_settings() == nullptr) return;
+    if (current_settings() == nullptr && mailbox() == nullptr) return;
+    for (; given != nullptr && *given != nullptr; ++given) variables_.push_back(*given);
     const std::string library = own_path();
-    const std::string prefix = std::string(settings_variable) + "=";
-    settings_ = prefix + current_settings()->text;
-    preload_ = "LD_PRELOAD=" + library;
-    for (; given != nullptr && *given != nullptr; ++given) {
-      const std::string_view variable = *given;
-      if (variable.starts_with("LD_PRELOAD=")) {
-        preload_ = variable;
-        if (variable.find(library) == std::string_view::npos) preload_ += ":" + library;
-      } else if (!variable.starts_with(prefix)) {
-        variables_.push_back(*given);
-      }
+    const std::string preloads = take("LD_PRELOAD");
+    const bool has_library = preloads.find(library) != std::string::npos;
+    put(0, "LD_PRELOAD", has_library ? preloads : joined(preloads, library));
+    if (current_settings() != nullptr) {
+      take(settings_variable);
+      put(1, settings_variable, current_settings()->text);
     }
-    variables_.push_back(settings_.data());
-    variables_.push_back(preload_.data());
+    if (mailbox() != nullptr) {
+      take(mailbox_variable);
+      put(2, mailbox_variable, mailbox());
+      const std::string site = std::string(mailbox()) + "/site";
+      const std::string paths = take("PYTHONPATH");
+      put(3, "PYTHONPATH", paths.starts_with(site) ? paths : joined(site, paths));
+    }
     variables_.push_back(nullptr);
   }
 
   char* const* get() const { return variables_.empty() ? given_ : variables_.data(); }
 
  private:
+  static std::string joined(const std::string& first, const std::string& second) {
+    return first.empty() || second.empty() ? first + second : first + ":" + second;
+  }
+
+  /// Removes a variable, and returns its value.
+  std::string take(const std::string& name) {
+    std::string value;
+    std::erase_if(variables_, [&](std::string_view variable) {
+      const bool is_it = variable.starts_with(name + "=");
+      if (is_it) value = variable.substr(name.size() + 1);
+      return is_it;
+    });
+    return value;
+  }
+
+  void put(std::size_t slot, const std::string& name, const std::string& value) {
+    own_.at(slot) = name + "=" + value;
+    variables_.push_back(own_.at(slot).data());
+  }
+
   char* const* given_;
-  std::string settings_;
-  std::string preload_;
+  std::array<std::string, 4> own_;
   std::vector<char*> variables_;
 };
 
@@ -59,6 +81,7 @@ Redirected redirect_unless_searched(const char* name) {
 }
 
 [[gnu::noinline]] const char* library_path(const char* name) {
+  note_library(name);
   const Redirected library = redirect_unless_searched(name);
   expect_new_code();
   // A failure is left to the loader, which expands $ORIGIN and sets the message of dlerror().

@@ -111,6 +111,8 @@ def _load() -> None:
 
 def _is_imported_for_a_tool() -> bool:
     """Whether this import is on its way to the plugin or the command, which need no PyTorch."""
+    if "_is_for_a_tool" in globals():  # A check's sitecustomize sets this.
+        return True
     if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] == __name__:
         return True
     tools = tuple(f"{__name__}.{name}" for name in ("pytest_plugin", "_command", "_script"))

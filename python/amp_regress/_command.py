@@ -11,10 +11,10 @@ from amp_regress._installation import pytorch
 
 
 def main() -> NoReturn:
-    if sys.argv[1:2] == ["python"]:
+    if sys.argv[1:2] in (["check"], ["python"]):
         from amp_regress._script import command
 
-        sys.exit(command.main(sys.argv[2:]))
+        sys.exit(command.main(sys.argv[1:]))
     try:
         layer = _installation.layer_folder()
     except ImportError as error:

@@ -45,12 +45,12 @@ def command_line(program: Program, root: Path) -> list[str]:
     general = program.output("--help")
     commands = re.findall(r"^  (\w+)", general.partition("SUBCOMMANDS:")[2].split("\n\n")[0], re.M)
     helps = {"amp_regress": general}
-    for command in commands:
-        text = _script_help(root) if command == "python" else program.output(command, "--help")
+    for command in (each for each in commands if each != "python"):
+        text = _script_help(root) if command == "check" else program.output(command, "--help")
         helps[f"amp_regress {command}"] = text
     parts = [
         "# The command line",
-        "[`amp_regress python`](#amp_regress-python) checks your own script, and "
+        "[`amp_regress check`](#amp_regress-check) checks your own command, and "
         "[pytest](#pytest) your own tests. The other\ncommands run the built-in scenarios.",
     ]
     for command, text in helps.items():
@@ -60,7 +60,7 @@ def command_line(program: Program, root: Path) -> list[str]:
 
 def _script_help(root: Path) -> str:
     """Through the command's own entry point, which does not wait for PyTorch."""
-    call = [sys.executable, "-c", "import amp_regress._command as c; c.main()", "python", "--help"]
+    call = [sys.executable, "-c", "import amp_regress._command as c; c.main()", "check", "--help"]
     environment = os.environ | {"PYTHONPATH": str(root / "python"), "COLUMNS": "82"}
     return subprocess.check_output(call, env=environment, encoding="utf-8")
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import threading
 import traceback
 import types
 import weakref
@@ -14,14 +13,11 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from amp_regress._observe.events import Call, Listener, UnobservedScaler, Update
 from amp_regress._observe.look_ahead import LookAhead
 from amp_regress._observe.model import ModelView, innermost
+from amp_regress._observe.optimizer_hooks import in_this_thread
 from amp_regress._observe.other_models import OtherModels
 from amp_regress._observe.steps import Steps
 from amp_regress._torch.patches import Target, target
@@ -46,6 +42,7 @@ _SCALER_STEP = target("torch.amp.GradScaler.step")
 _SCALER_UPDATE = target("torch.amp.GradScaler.update")
 _SCHEDULER_STEP = target("torch.optim.lr_scheduler.LRScheduler.step")
 
+_FOLDER = __file__.rpartition("/")[0]
 _EVENTS = [name for name in vars(Listener) if not name.startswith("_")]
 
 
@@ -79,7 +76,6 @@ class Observer:
         }
         self._hooks = contextlib.ExitStack()
         self._loaders_to_follow: list[Target] = []
-        self._thread = 0
         self._module_depth = 0
         self._look_ahead = LookAhead()
         self._in_backward = False
@@ -90,7 +86,6 @@ class Observer:
         """The optimisers that are inside `step`, each with the frame that called its hooks."""
 
     def __enter__(self) -> "Observer":
-        self._thread = threading.get_ident()
         wanted = {*self.steps.needs, *(event for event in _EVENTS if self._handlers[event])}
         module_events = {"on_forward", "replace_forward", "on_module", "after_module"}
         with contextlib.ExitStack() as hooks:
@@ -113,8 +108,7 @@ class Observer:
                     hooks.enter_context(optimizer.register_step_pre_hook(self._before_optimizer))
                     hooks.enter_context(optimizer.register_step_post_hook(self._after_optimizer))
             else:
-                hooks.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
-                hooks.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+                hooks.enter_context(in_this_thread(self._before_optimizer, self._after_optimizer))
             self._hooks = hooks.pop_all()
         self._loaders_to_follow = (
             list(_PREPARED_LOADERS) if wanted & {"on_batch", "replace_batch"} else []
@@ -288,8 +282,6 @@ class Observer:
     def _before_optimizer(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Arguments | None:
-        if not self._any_thread and threading.get_ident() != self._thread:
-            return None
         if self._stepping:
             # No hook is called after a step that raises, so only the stack tells which still run.
             frames = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
@@ -325,9 +317,9 @@ class Observer:
 
 
 def _callers_frame() -> types.FrameType | None:
-    """The one that called the function which asks."""
-    frame = inspect.currentframe()
-    return frame and frame.f_back and frame.f_back.f_back
+    """The one that called the hook which asks."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((x for x in frames if not x.f_code.co_filename.startswith(_FOLDER)), None)
 
 
 def _weakly(method: _Original) -> _Original:

@@ -34,17 +34,23 @@ def users_frames() -> Iterator[types.FrameType]:
     return (frame for frame in frames if owner_of(frame.f_code.co_filename) == "user")
 
 
+def shown_path(file: str) -> str:
+    path = Path(file.rpartition("-packages/")[2])
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def raised_error(error: BaseException) -> diagnosis.RaisedError:
     walk = traceback.walk_tb(error.__traceback__)
     lines = [(frame.f_code.co_filename, line) for frame, line in walk]
-    if isinstance(error, SyntaxError) and error.filename:
-        lines.append((error.filename, error.lineno or 0))
+    return raised_at(type(error).__name__, text_of(error), lines)
+
+
+def raised_at(kind: str, text: str, lines: list[tuple[str, int]]) -> diagnosis.RaisedError:
+    """`lines` are those of its traceback, outermost first."""
     shown = [each for each in reversed(lines) if owner_of(each[0]) != "hidden"]
     source = shown[0] if shown else None
     own = next((each for each in shown if owner_of(each[0]) == "user"), None)
-    return diagnosis.RaisedError(
-        type(error).__name__, text_of(error), source, None if own is source else own
-    )
+    return diagnosis.RaisedError(kind, text, source, None if own is source else own)
 
 
 def text_of(error: BaseException) -> str:

@@ -34,6 +34,7 @@ class Saver:
         self._trace_steps = trace_steps
         self.rewind = Rewind(trained, rewind)
         self.saved: list[Path] = []
+        self.write = write_folder
 
     def check(self) -> None:
         """Better said now than at step 40,000."""
@@ -63,7 +64,7 @@ class Saver:
         cause = {"trigger": trigger, "failed_optimizer": None, "spike": None, **details}
         cause |= {"rank": self._ranks.rank, "world_size": self._ranks.count, "failed_ranks": ranks}
         with unobserved():
-            self.saved.append(write_folder(self._path, name, cause | self._content_of(step)))
+            self.saved.append(self.write(self._path, name, cause | self._content_of(step)))
         return self.saved[-1]
 
     def _content_of(self, step: OpenStep) -> dict[str, Any]:
@@ -100,4 +101,5 @@ class Saver:
 
     def _count(self) -> int:
         pattern = re.compile(rf"step_\d+{self._suffix}(\.\d+)?")
-        return sum(bool(pattern.fullmatch(path.name)) for path in self._path.glob("step_*"))
+        paths = {*self._path.glob("step_*"), *(self.saved if self.write != write_folder else ())}
+        return sum(bool(pattern.fullmatch(path.name)) for path in paths)

@@ -1,255 +1,137 @@
-"""Runs the script on one GPU, and gives the verdict."""
+"""Runs the command on one GPU, and gives the verdict."""
 
-import contextlib
-import json
 import math
-import os
-import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
-
-import torch
 
 from amp_regress._checks.progress import news_in
-from amp_regress._core import Gpu, checks, diagnosis, real_gpu
-from amp_regress._emulation.context import emulate
-from amp_regress._observe.allow import allow_rules
-from amp_regress._observe.model import device_of
-from amp_regress._rerun.settings import DEFAULT_GPU, Settings, settings_of
-from amp_regress._script.elsewhere import WorkElsewhere
-from amp_regress._script.execution import AbruptExit, print_ending
-from amp_regress._script.explanation import Explainer
-from amp_regress._script.options import (
-    EXIT_BAD_CALL,
-    EXIT_FAULT,
-    EXIT_HEALTHY,
-    EXIT_INTERRUPTED,
-    BadCall,
-    Options,
-)
+from amp_regress._core import diagnosis
+from amp_regress._script import coverage, output, sandbox
+from amp_regress._script.explanation import Explainer, alone
+from amp_regress._script.mailbox import Mailbox, Plan
+from amp_regress._script.options import EXIT_BAD_CALL, BadCall, Options
+from amp_regress._script.processes.interrupts import Interrupts
 from amp_regress._script.ranks import Ranks
-from amp_regress._script.recorder import ScriptRecorder
-from amp_regress._script.replay import ScriptReplay
-from amp_regress._script.report_page import report_page
-from amp_regress._script.rerun_server import Surroundings
-from amp_regress._script.run import ScriptRun
-from amp_regress._script.trial import Beginning
-from amp_regress._script.verdict import Verdict
-from amp_regress._torch.tensors import without_modes
+from amp_regress._script.report import Report
+from amp_regress._script.rerunner import Rerunner
+from amp_regress._script.runs import Run, Seen, Workspace
+from amp_regress._script.verdict import Verdict, say, show_progress
 
-OUTPUT_FILES = ("explain.json", "report.html")
-_SECONDS_BETWEEN_LOOKS = 60
-_PHASES = ("forward", "backward", "update")
-_UNWATCHED = (
-    "it ran a model in another thread or process, and only its main thread is watched. For "
-    "several processes, use torchrun"
-)
-
-
-def say(text: str) -> None:
-    """On the process's own standard error, which the script may have replaced or closed."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    with (
-        contextlib.suppress(OSError),
-        open(2, "w", errors="backslashreplace", closefd=False) as out,
-    ):
-        print(text, file=out)
+_SECONDS_BEFORE_NEWS = 60
 
 
 @dataclass(frozen=True)
-class _RankReport:
-    urgency: tuple[float, ...]
-    """The rank with the least has the most to say."""
-    beginning: Beginning
-
-
 class Check:
-    def __init__(self, options: Options) -> None:
-        self._options, script = options, options.script
-        self._ranks = ranks = Ranks()
-        near = None if script.is_module else Path(script.name).parent
-        self._allow = allow_rules(options.allow, near)
-        self._replay = replay = ScriptReplay(options.recording) if options.recording else None
-        self._gpu = _gpu_for(options, replay)
-        watched = diagnosis.WatchOptions(self._allow, True, ranks.rank if ranks.count > 1 else None)
-        limit = options.steps or (replay.steps if replay else None)
-        self._run = ScriptRun(self._gpu, watched, limit, replay)
-        self._recorder = ScriptRecorder(options.record, self._run) if options.record else None
-        self._surroundings, self._beginning = Surroundings.now(), Beginning()
-        self._elsewhere = WorkElsewhere()
-        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+    options: Options
+    plan: Plan
+    workspace: Workspace
+    box: sandbox.Sandbox | None
+    """None where the run is the user's real training, and nothing follows it."""
+    ranks: Ranks
 
-    def status(self) -> int:
-        run, process = self._run, os.getpid()
-        with run:
-            run.tracer.on_row = self._announce_a_fault
-            recorders = [self._recorder] if self._recorder else []
-            run.execute(self._options.script, [self._elsewhere.noticed(), *recorders])
-        if run.ending is not None:
-            print_ending(run.ending)
-        if os.getpid() != process:  # The script forked, and this is its child.
-            return EXIT_FAULT if run.error else EXIT_HEALTHY
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # The script's exit handlers get their folder back.
-                stack.callback(os.chdir, Path.cwd())
-            os.chdir(self._surroundings.folder)
-            status = self._agreed_status()
-        if isinstance(run.ending, AbruptExit):
-            os._exit(status)
-        return status
-
-    def _announce_a_fault(self) -> None:
-        """So that nobody waits for hours for a verdict that is settled."""
-        if time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-            if fault := self._run.watch.first_fault():
-                self._next_look = math.inf
-                say(f"amp_regress: {_headline(fault)}; the script goes on, and Ctrl-C ends it")
-
-    def _agreed_status(self) -> int:
-        run, ranks = self._run, self._ranks
-        gpu = self._gpu if self._gpu.emulated else _gpu_used(run)
-        written = settings_of(run.setup, gpu, run.tracer.fixed_scale or 1)
-        explainer = Explainer(self._options, self._allow, run, written, self._surroundings)
-        own = _RankReport(_urgency(explainer.alone(), ranks.rank), self._beginning)
-        reports = ranks.gather("reports", own, has_failed=run.ending is not None)
-        if min(reports, key=lambda rank: reports[rank].urgency) != ranks.rank:
-            return ranks.share("status", None)
+    def status(self) -> tuple[int, Verdict | None]:
+        """Under a launcher that started several checks, only the first rank has a verdict."""
+        began = time.monotonic()
+        mailbox = Mailbox(self.workspace.shared / self.workspace.new_name())
+        variables = self.ranks.own_store()
+        with (
+            Run(mailbox, self.plan, self.options.command, self.box, [variables]) as run,
+            Interrupts(run.trees[0]) as interrupts,
+        ):
+            run.wait(_Meanwhile(run, self.options, interrupts).look)
+            own = run.seen()
+        output.publish_recordings(mailbox, self.options.record)
+        by_rank = self.ranks.gather("reports", (own, mailbox.folder), has_failed=own.status != 0)
+        if self.ranks.rank != min(by_rank):
+            return int(self.ranks.share("status", None)), None
         status = EXIT_BAD_CALL
         try:
-            beginnings = [reports.get(rank, own).beginning for rank in range(ranks.count)]
-            status = self._give_verdict(explainer, written, beginnings)
-        except BadCall as error:
-            say(f"amp_regress: {error}")
+            seen = sum((each for each, _ in by_rank.values()), Seen())
+            folders = [folder for _, folder in by_rank.values()]
+            rerunner = Rerunner(self.workspace, self.plan, self.options.command, self.box, folders)
+            verdict = self._verdict(seen, rerunner, interrupts.came, time.monotonic() - began)
+            status = verdict.explanation.status
         finally:
-            ranks.share("status", status)
-        return status
+            self.ranks.share("status", status)
+        return status, verdict
 
-    def _give_verdict(
-        self, explainer: Explainer, written: Settings, beginnings: list[Beginning]
-    ) -> int:
-        run, ranks, replay, options = self._run, self._ranks, self._replay, self._options
-        explanation = explainer.alone()
-        if replay is not None and not run.error:
-            replay.require_replayed()
-        _require_something_to_check(run, explanation)
-        reproduced = replay.reproduced(explanation) if replay else None
-        notes = replay.notes(explanation) if replay else []
-        notes += self._recorder.notes if self._recorder else []
+    def _verdict(
+        self, seen: Seen, rerunner: Rerunner, was_interrupted: bool, seconds: float
+    ) -> Verdict:
+        options, reports = self.options, coverage.counted(seen)
+        each_alone = [alone(options.command, self.plan, each) for each in reports]
+        each_alone = each_alone or [alone(options.command, self.plan, None)]
+        explanation = each_alone[index := diagnosis.most_telling(each_alone)]
+        chosen = reports[index] if reports else None
+        _complete(explanation, seen, chosen, was_interrupted)
+        if chosen and chosen.replay_obstacle and not explanation.error:
+            raise BadCall(chosen.replay_obstacle)
 
-        if self._elsewhere.was_seen:
-            is_quiet = not (run.error or explanation.first_fault or explanation.findings)
-            if is_quiet and explanation.outcome == "healthy" and not run.steps.is_training:
-                raise BadCall(f"the script cannot be checked: {_UNWATCHED}")
-            notes.append(_UNWATCHED + ".")
-
-        was_interrupted = isinstance(run.ending, KeyboardInterrupt)
-        can_rerun = not was_interrupted and (explanation.steps > 0 or run.setup.called_model)
-        if options.explain and ranks.count > 1 and not (ranks.can_meet and ranks.is_on_one_machine):
-            notes.append("no fix was tried, because --explain needs torchrun on one machine.")
-        elif options.explain and can_rerun:
-            found = f"{_headline(explanation.first_fault)}; " if explanation.first_fault else ""
-            say(f"\namp_regress: {found}rerunning the script, on private copies of its files")
-            try:
-                explanation = explainer.with_reruns(
-                    beginnings, ranks.rank, _show_progress, _show_news
-                )
-            except KeyboardInterrupt:
-                was_interrupted = True
+        notes = list(chosen.notes) if chosen else []
+        can_rerun = explanation.status in (0, 1) and chosen is not None
+        if options.explain and can_rerun and chosen is not None:
+            if obstacle := self._obstacle_to_reruns(seen, chosen):
+                notes.append(f"no fix was tried, because {obstacle}.")
+            else:
+                found = f"{news}; " if (news := news_in(explanation)) else ""
+                say(f"\namp_regress: {found}rerunning the command, on private copies of its files")
+                explainer = Explainer(rerunner, chosen, explanation.ranks, seconds)
+                try:
+                    explanation = explainer.with_reruns(show_progress, _show_news)
+                except KeyboardInterrupt:
+                    was_interrupted = True
+                except Exception as error:  # What is known already must not be lost.
+                    notes.append(f"no fix was verified, because the reruns raised {error!r}.")
+                _complete(explanation, seen, chosen, was_interrupted)
         explanation.notes = explanation.notes + notes
-        verdict = Verdict(
-            explanation, written, run.steps.is_training, ranks.count, was_interrupted, reproduced
-        )
-        suggests_explain = can_rerun and not options.explain
-        say(f"\n{verdict.text(suggests_explain, options.verbose)}")
-        if options.out and (ranks.can_meet or ranks.rank == 0 or not verdict.ok):
-            _write(options.out, verdict, run)
-        if was_interrupted:
-            return EXIT_INTERRUPTED
-        return EXIT_HEALTHY if verdict.ok else EXIT_FAULT
+        verdict = Verdict(explanation, chosen, *output.private_files(self.box, options.out))
+        say(f"\n{verdict.text(can_rerun and not options.explain, options.verbose)}")
+        if options.out and (self.ranks.can_meet or self.ranks.rank == 0 or not explanation.ok):
+            output.write(options.out, verdict)
+        return verdict
+
+    def _obstacle_to_reruns(self, seen: Seen, chosen: Report) -> str | None:
+        is_whole_job = len(coverage.ranks_of(seen, chosen)) >= chosen.world_size
+        if not self.ranks.is_on_one_machine or not (is_whole_job or chosen.ending):
+            return "--explain needs all ranks on one machine"
+        return None
 
 
-def _gpu_for(options: Options, replay: ScriptReplay | None) -> Gpu:
-    if options.gpus:
-        return emulate(options.gpus[0]).gpu
-    # This does not start CUDA, so the script can still choose among the GPUs.
-    if torch.cuda.device_count() > 0:
-        return real_gpu(0, "GPU", (8, 0))
-    return emulate((replay.profile if replay else None) or DEFAULT_GPU).gpu
+def _complete(
+    explanation: diagnosis.Explanation, seen: Seen, chosen: Report | None, was_interrupted: bool
+) -> None:
+    """Adds what the other processes know to what one of them saw."""
+    gaps = coverage.gaps_in(seen, chosen, was_interrupted)
+    hiding = sorted((each for each in gaps if each.hides_training), key=lambda x: not x.is_fatal)
+    explanation.interrupted = was_interrupted
+    explanation.error = coverage.error_of(seen, chosen) if not was_interrupted else None
+    explanation.unseen = hiding[0].text if hiding else None
+    said = hiding[:1] if explanation.status == EXIT_BAD_CALL else []
+    texts = [*explanation.not_checked, *(each.text for each in gaps if each not in said)]
+    explanation.not_checked = list(dict.fromkeys(texts))
+    if chosen is not None:
+        explanation.is_training, explanation.reproduced = chosen.is_training, chosen.reproduced
+        explanation.ranks = len(coverage.ranks_of(seen, chosen))
+    explanation.is_command = True
 
 
-def _gpu_used(run: ScriptRun) -> Gpu:
-    with without_modes():
-        devices = [device_of(model) for model in run.models.roots.values()]
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return checks.plain_cpu()
-    index = next((x.index for x in devices if x.type == "cuda"), torch.cuda.current_device())
-    return real_gpu(
-        index, torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
-    )
+class _Meanwhile:
+    def __init__(self, run: Run, options: Options, interrupts: Interrupts) -> None:
+        self._run, self._options, self._interrupts = run, options, interrupts
+        self._next_news = time.monotonic() + _SECONDS_BEFORE_NEWS
 
-
-def _urgency(explanation: diagnosis.Explanation, rank: int) -> tuple[float, ...]:
-    """The rank that made a non-finite value comes ahead of those that it was sent to."""
-    if (fault := explanation.first_fault) and not (fault.swallowed and explanation.error):
-        was_sent = fault.kind == "came_in" or fault.op.startswith(("c10d", "_c10d"))
-        return (0, fault.step, _PHASES.index(fault.phase), was_sent, rank)
-    if error := explanation.error:
-        return (1, "Connection" in error.text or error.type.startswith("Dist"), rank)
-    return (
-        2 if explanation.outcome != "healthy" and explanation.steps else 3,
-        not explanation.findings,
-        explanation.steps == 0,
-        rank,
-    )
-
-
-def _require_something_to_check(run: ScriptRun, explanation: diagnosis.Explanation) -> None:
-    rows = run.tracer.rows
-    if run.was_refused and explanation.first_fault is None:
-        raise BadCall(f"the script cannot be checked here: {run.ending}")
-    if run.error or (isinstance(run.ending, KeyboardInterrupt) and rows):
-        return
-    if not rows:
-        raise BadCall(
-            "there was nothing to check: the script ran no model and no matrix product in its "
-            "main thread. If it starts processes of its own, launch them with torchrun instead"
-        )
-    is_backing_off = all(row.skipped for row in rows) and rows[-1].loss_scale > 1
-    is_backing_off &= len(rows) == 1 or rows[-1].loss_scale < rows[0].loss_scale
-    if is_backing_off and explanation.outcome == "stalled" and run.watch.first_fault() is None:
-        raise BadCall(
-            f"there was nothing to check yet: the scaler skipped all {len(rows)} steps while it "
-            f"backed off to {rows[-1].loss_scale:g}; run more steps"
-        )
-
-
-def _headline(fault: diagnosis.Fault) -> str:
-    return fault.summary().partition("\n")[0]
-
-
-def _show_progress(trial: str) -> None:
-    if os.isatty(2):
-        say(f"  {trial}")
+    def look(self) -> None:
+        self._interrupts.end_what_ignores_them()
+        output.publish_recordings(self._run.mailbox, self._options.record)
+        if time.monotonic() > self._next_news:
+            # So that nobody waits for hours for a verdict that is settled.
+            for report in (each for each in self._run.reports() if each.result.has_fault):
+                news = news_in(alone(self._options.command, self._run.mailbox.plan(), report))
+                say(f"amp_regress: {news}; the command goes on, and Ctrl-C ends it")
+                self._next_news = math.inf
+                return
 
 
 def _show_news(so_far: diagnosis.Explanation) -> None:
     if so_far.cause != "none":
         say(f"amp_regress: {news_in(so_far)}")
-
-
-def _write(folder: Path, verdict: Verdict, run: ScriptRun) -> None:
-    document = json.loads(verdict.explanation.json())
-    document |= {"reproduced": verdict.reproduced, "interrupted": verdict.was_interrupted}
-    texts = (
-        json.dumps(document, indent=1) + "\n",
-        report_page(verdict, run.tracer.rows, run.steps.first_step),
-    )
-    try:
-        for name, text in zip(OUTPUT_FILES, texts, strict=True):
-            checks.write_file(str(folder / name), text)
-    except ValueError as error:
-        raise BadCall(f"--out: {error}") from None

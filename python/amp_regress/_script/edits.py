@@ -1,18 +1,15 @@
 """Changes to a script's command line or source that a person would type."""
 
 import ast
+import contextlib
 import dataclasses
 import linecache
-import os
 import shlex
-import sys
-import tokenize
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from amp_regress._observe.source_lines import owner_of
-from amp_regress._script.options import Script
+from amp_regress._observe.source_lines import shown_path
+from amp_regress._script.options import Command
 
 # A change in more places than this is nothing to type.
 _MOST_PLACES = 6
@@ -37,8 +34,8 @@ class Replacement:
 
 @dataclass(frozen=True)
 class Edit:
-    arguments: tuple[str, ...] | None = None
-    """The script's, if they change."""
+    words: tuple[str, ...] | None = None
+    """The command's, if they change."""
     lines: tuple[tuple[str, int, str], ...] = ()
     """Each with its file, its number and its new text."""
 
@@ -51,49 +48,26 @@ class Edit:
             lines[place] = old[: each.start] + each.text.encode() + old[each.end :]
         return Edit(lines=tuple((*place, text.decode()) for place, text in lines.items()))
 
-    def apply(self, script: Script) -> Script:
-        """It writes the user's files, so only call it in the sandbox. Ranks may do so together."""
-        for file in {file for file, _, _ in self.lines}:
-            with tokenize.open(file) as source:
-                lines, encoding = source.readlines(), source.encoding
-            for _, number, text in (each for each in self.lines if each[0] == file):
-                lines[number - 1] = text
-            partial = Path(f"{file}.{os.getpid()}")
-            partial.write_text("".join(lines), encoding=encoding)
-            partial.replace(Path(file).resolve())
-        return self._of(script)
+    def of_command(self, command: Command) -> Command:
+        return dataclasses.replace(command, words=self.words or command.words)
 
-    def typed(self, script: Script) -> str:
-        if self.arguments is not None:
-            return shlex.join(["python", *self._of(script).words])
+    def typed(self) -> str:
+        if self.words is not None:
+            return shlex.join(self.words)
         return "\n".join(
             f"{text.strip()}  # {shown_path(file)}:{n}" for file, n, text in self.lines
         )
 
-    def _of(self, script: Script) -> Script:
-        if self.arguments is None:
-            return script
-        return dataclasses.replace(script, arguments=self.arguments)
-
-
-def shown_path(file: str) -> str:
-    path = Path(file.rpartition("-packages/")[2])
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
 
 class Sources:
-    """The user's own files among those that the script has imported."""
+    """The command, and the user's own files among those that it has imported."""
 
-    def __init__(self, script: Script) -> None:
-        self._script = script
+    def __init__(self, command: Command, files: Iterable[str]) -> None:
+        self._words = command.words
         self._trees: dict[str, ast.Module] = {}
-        for module in list(sys.modules.values()):
-            file = getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(file, str) and file.endswith(".py") and owner_of(file) == "user":
-                try:
-                    self._trees[file] = ast.parse("".join(linecache.getlines(file)))
-                except (SyntaxError, ValueError):
-                    continue
+        for file in files:
+            with contextlib.suppress(SyntaxError, ValueError):
+                self._trees[file] = ast.parse("".join(linecache.getlines(file)))
 
     def precision_edits(self, old: str, new: str) -> list[Edit]:
         """Likeliest first. Only a rerun can tell whether one does what it seems to."""
@@ -141,8 +115,8 @@ class Sources:
                 return f"--{new}{sign}{value if sign else ''}"
             return argument
 
-        arguments = tuple(map(changed, self._script.arguments))
-        return Edit(None if arguments == self._script.arguments else arguments)
+        words = (self._words[0], *map(changed, self._words[1:]))
+        return Edit(None if words == self._words else words)
 
     def _with_option(self, replace: Callable[[object], str | None]) -> Edit:
         """For an option of argparse or click that was left at its default."""
@@ -156,7 +130,7 @@ class Sources:
                         default = next(defaults, ast.Constant(None))
                         new = replace(getattr(default, "value", _number_in(default)))
                         if flag is not None and new is not None:
-                            return Edit((*self._script.arguments, str(flag), new))
+                            return Edit((*self._words, str(flag), new))
         return Edit()
 
     def _replaced(
@@ -172,7 +146,7 @@ class Sources:
 
 
 def _typeable(edits: Iterable[Edit]) -> list[Edit]:
-    useful = (x for x in edits if x.arguments or 0 < len(x.lines) <= _MOST_PLACES)
+    useful = (x for x in edits if x.words or 0 < len(x.lines) <= _MOST_PLACES)
     return list(dict.fromkeys(useful))
 
 

@@ -1,66 +1,97 @@
-"""Runs the script once for each GPU of a list, and ends with one row for each."""
+"""Checks the command once for each GPU that was asked for. A list ends with one row for each."""
 
+import contextlib
 import dataclasses
-import json
-import os
-import socket
-import subprocess
-import sys
-import tempfile
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from amp_regress._script.check import say
-from amp_regress._script.edits import shown_path
-from amp_regress._script.options import EXIT_BAD_CALL, EXIT_FAULT, EXIT_HEALTHY, Options
-from amp_regress._script.ranks import STORE_VARIABLE, Ranks
+import torch
+
+from amp_regress._emulation.context import emulate, emulated_gpus
+from amp_regress._observe.allow import allow_rules
+from amp_regress._observe.source_lines import shown_path
+from amp_regress._rerun.settings import DEFAULT_GPU
+from amp_regress._script import output, sandbox
+from amp_regress._script.check import Check
+from amp_regress._script.inside.replay import ScriptReplay
+from amp_regress._script.mailbox import Plan
+from amp_regress._script.options import EXIT_INTERRUPTED, Options
+from amp_regress._script.ranks import Ranks
+from amp_regress._script.runs import Workspace
+from amp_regress._script.verdict import Verdict, say
 
 
-def check_on_each(options: Options) -> int:
-    """Each run is a new process, since libraries remember the first GPU that they see."""
-    ranks = Ranks()
+def check_on_each(options: Options, server: Path | None) -> int:
+    allow = allow_rules(options.allow, options.command.project_folder)
+    profiles, ranks = _profiles(options), Ranks()
+    outs = [options.out / str(x) for x in profiles] if options.out and profiles[1:] else None
+    output.prepare(outs or filter(None, [options.out]))
+    is_real_training = profiles == [None] and not (options.steps or options.explain)
     rows, statuses = [], []
-    with tempfile.TemporaryDirectory(prefix="amp_regress_") as scratch:
-        for gpu in options.gpus:
-            out = (options.out or Path(scratch)) / gpu
-            words = dataclasses.replace(options, gpus=(gpu,), out=out).words
-            command = [sys.executable, "-m", "amp_regress", "python", *words]
-            status = subprocess.run(command, env=_environment(ranks, gpu), check=False).returncode
-            file = out / "explain.json"
-            own = _row(json.loads(file.read_bytes())) if file.exists() else None
-            found = filter(None, ranks.gather(f"row/{gpu}", own, has_failed=False).values())
-            missing = "not checked" if status == EXIT_BAD_CALL else f"ended with status {status}"
-            rows.append(f"  {'emulated ' + gpu:<18} {next(found, missing)}")
+    with _workspace(ranks) as (workspace, boxes):
+        for number, profile in enumerate(profiles):
+            writes = number == 0 and (options.write or is_real_training)
+            box = None
+            if not writes or options.explain or profiles[1:]:
+                found = boxes[0] if boxes and boxes[0].writes else None
+                folder = workspace.folder / f"first_{number}"
+                boxes.append(box := sandbox.Sandbox(folder, workspace.shared, writes, found))
+            plan = Plan(
+                profile, options.steps, allow, options.record, options.recording, not writes, server
+            )
+            own = dataclasses.replace(options, out=outs[number]) if outs else options
+            ranks.topics = f"{number}/"
+            status, verdict = Check(own, plan, workspace, box, ranks).status()
+            rows += [f"  {f'emulated {profile}':<18} {_row(verdict)}"] if verdict else []
             statuses.append(status)
-    if ranks.rank == 0:
-        say("\n".join([f"\namp_regress: {options.script.name} on {len(rows)} GPUs", *rows]))
-    ranks.gather("done", None, has_failed=False)  # torchrun ends all ranks once one has failed.
-    if set(statuses) <= {EXIT_HEALTHY, EXIT_BAD_CALL}:
-        return max(statuses)
-    return EXIT_FAULT
+            if status == EXIT_INTERRUPTED:
+                break
+    if profiles[1:] and rows:
+        say("\n".join([f"\namp_regress: {options.command.name} on {len(rows)} GPUs", *rows]))
+    # An interruption counts most, and then a fault, which is more than a run that was not seen.
+    return max(statuses, key=[0, 2, 1, EXIT_INTERRUPTED].index)
 
 
-def _environment(ranks: Ranks, gpu: str) -> dict[str, str]:
-    """Each run needs a store of its own, or it would find the addresses of the one before."""
-    environment = dict(os.environ)
-    if ranks.can_meet:
-        with socket.socket() as probe:
-            probe.bind(("", 0))
-            own = probe.getsockname()[1] if ranks.rank == 0 else None
-        environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-        environment["MASTER_PORT"] = str(ranks.share(f"port/{gpu}", own))
-        environment[STORE_VARIABLE] = f"{ranks.address}/{gpu}"
-    return environment
+@contextlib.contextmanager
+def _workspace(ranks: Ranks) -> Iterator[tuple[Workspace, list[sandbox.Sandbox]]]:
+    """The ranks of one machine have to see each other's files."""
+    is_shared = ranks.can_meet and ranks.is_on_one_machine
+    is_owner = ranks.rank == 0 or not is_shared
+    folder = sandbox.check_folder() if is_owner else None
+    folder = ranks.share("folder", folder) if is_shared else folder
+    assert folder is not None
+    boxes: list[sandbox.Sandbox] = []
+    try:
+        yield Workspace(folder, f"rank_{ranks.rank}_run_"), boxes
+    finally:
+        for box in boxes if is_owner else ():
+            box.remove()
+        if is_owner:
+            shutil.rmtree(folder, ignore_errors=True)
+    ranks.gather("done", None, has_failed=True)  # torchrun ends all ranks once one has failed.
 
 
-def _row(explanation: dict[str, Any]) -> str:
-    outcome = explanation["outcome"]
-    found = explanation["first_fault"] or next(iter(explanation.get("findings", ())), None)
-    parts = [found["kind"] if found and outcome == "healthy" else outcome]
-    if (place := found or explanation["error"]) and place["file"]:
-        parts.append(f"at {shown_path(place['file'])}:{place['line']}")
+def _profiles(options: Options) -> Sequence[str | None]:
+    """None stands for this machine's GPU."""
+    replay = ScriptReplay(options.recording) if options.recording else None
+    known = [str(gpu.profile) for gpu in emulated_gpus()]
+    asked = [each for name in options.gpus for each in (known if name == "all" else [name])]
+    if not asked and torch.cuda.device_count() > 0:
+        return [None]
+    names = asked or [(replay.profile if replay else None) or DEFAULT_GPU]
+    return list(dict.fromkeys(emulate(name).gpu.profile for name in names))
+
+
+def _row(verdict: Verdict) -> str:
+    explanation = verdict.explanation
+    found = explanation.first_fault or next(iter(explanation.findings), None)
+    outcome = explanation.outcome if explanation.status in (0, 1) else None
+    parts = [found.kind if found and outcome == "healthy" else outcome or "not checked"]
+    if (place := found or explanation.error) and place.file:
+        parts.append(f"at {shown_path(place.file)}:{place.line}")
     if found:
-        parts.append(f"({', '.join(filter(None, [found['module'], found['op']]))})")
-    if explanation["fixes"]:
-        parts.append(f"Fix: {explanation['fixes'][0]['change']}")
+        parts.append(f"({', '.join(filter(None, [found.module, found.op]))})")
+    if explanation.fixes:
+        parts.append(f"Fix: {explanation.fixes[0].change}")
     return "  ".join(parts)

@@ -1,44 +1,56 @@
-"""The prose of `amp_regress python --help`."""
+"""The prose of `amp_regress check --help`."""
 
 NOTES = """\
-Options end at the script's name. Its input and output pass through, and the
-verdict goes to standard error.
+Options end where the command begins. Its input and output pass through, and the
+verdict goes to standard error. `amp_regress python` is short for `check python`,
+with the Python that has amp_regress.
+
+examples:
+  amp_regress check --steps 20 accelerate launch train.py --bf16
+  amp_regress check --explain torchrun --nproc-per-node 2 train.py
+  amp_regress check --emulate t4,a100 bash run.sh
 
 exit status:
-  0    healthy
-  1    a fault, a finding, or a script that failed
-  2    a bad call, or nothing to check: the script computed nothing, cannot be
-       emulated, or ended while its scaler was still backing off
+  0    healthy: the training was watched, and had no fault and no finding
+  1    a fault, a finding, or a command that failed
+  2    a bad call, or the training was not seen: nothing computed, the script
+       chose the CPU, it needs what cannot be emulated, a process could not be
+       followed, or the scaler was still backing off
   130  Ctrl-C; the verdict covers the steps so far
 
+your files:
+  The command writes to private copies, and reaches no experiment tracker and
+  no upload to the Hub. Downloads and the usual caches work. The verdict names
+  the files, and --out keeps them. The exceptions are --write, and a run on a
+  real GPU without --steps or --explain, which is your real training. Each
+  rerun, and each GPU of a list, starts from the files as the first run found
+  them. This guards against accidents, and is no security boundary. Before
+  Linux 5.19 it misses static programs and raw system calls; the verdict says
+  when it was weaker.
+
 what is watched:
+  Every thread of every Python process that imports PyTorch, whatever launcher
+  or shell script starts it, and what the command leaves computing in the
+  background. The one with the earliest fault gives the verdict. Work on other
+  machines is not followed, so there the check goes inside the launcher:
+    srun amp_regress check python train.py
+    torchrun --nnodes 2 ... -m amp_regress python train.py
+  Under torchrun the ranks agree on one verdict, and all exit with its status.
+  Under another launcher, each gives its own.
+
   A model is the outermost module that is called or trained, under the name of
   the script's variable. The loss is what backward() gets, without the loss
   scale. In fp16, a last constant factor of 8 or more counts as a fixed scale.
   A step ends once every optimiser has had its turn, or the loop comes round.
   Without training, each outermost forward pass is a step, and its output only
-  has to be finite. torch.compile runs eagerly.
+  has to be finite. --steps ends the whole command once it has trained that
+  far; of forward passes alone, it ends only their process.
 
-  Only the script's main thread is watched, so use torchrun and not mp.spawn:
-    torchrun --nproc-per-node 2 -m amp_regress python train.py
-  The rank with the earliest fault gives the verdict, and all exit with its
-  status. Under another launcher, each rank gives its own.
-
-how --explain reruns the script:
-  The first run is the real one, and writes what it always writes. Each rerun
-  is a new process with the same seeds. The first rerun changes nothing, and if
-  it does not fail too, no fix is claimed. Reruns go twice as far as the fault,
-  at least 20 steps, and no further than --steps. Another precision is first
-  tried as you would type it: as a flag, or an edit of your source. All ranks
-  have to be on one machine.
-
-  A rerun writes to private copies of files, and does not see checkpoints that
-  the first run wrote unless it cannot run without them. Experiment trackers
-  and the Hugging Face Hub are offline. An HTTP POST, PUT, PATCH or DELETE gets
-  an empty success, and other connections are refused.
-
-  This guards against accidents, and is no security boundary. It does not stop
-  signals, writes to devices or shared memory, or the connections of static
-  programs and raw system calls; before Linux 5.13, not their writes either.
-  Nor can it bring back what the first run overwrote, or read from its input.
+how --explain reruns the command:
+  Each rerun starts the whole command again, with the same seeds. The first
+  changes nothing, and if it does not fail too, no fix is claimed. Reruns go
+  twice as far as the fault, at least 20 steps, and no further than --steps.
+  Another precision is first tried as you would type it: as a flag, or an edit
+  of your source, which is applied as Python imports it. All ranks have to be
+  on one machine, and a rerun has no standard input.
 """

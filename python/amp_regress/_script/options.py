@@ -1,7 +1,14 @@
-"""The command line of `amp_regress python`. This module does not import PyTorch."""
+"""The command line of `amp_regress check`. This module does not import PyTorch."""
 
 import argparse
+import importlib.machinery
+import importlib.util
+import os
+import re
+import shlex
+import shutil
 import signal
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +16,9 @@ from typing import NoReturn
 
 from amp_regress._script.help_notes import NOTES
 
-EXIT_HEALTHY, EXIT_FAULT, EXIT_BAD_CALL = 0, 1, 2
+EXIT_BAD_CALL = 2
 EXIT_INTERRUPTED = 128 + signal.SIGINT
+_ASSIGNMENT = re.compile(r"\w+=")
 
 
 class BadCall(Exception):
@@ -18,53 +26,55 @@ class BadCall(Exception):
 
 
 @dataclass(frozen=True)
-class Script:
-    """What would follow `python` on a command line."""
-
-    name: str
-    is_module: bool
-    arguments: tuple[str, ...]
+class Command:
+    words: tuple[str, ...]
+    """As the user would type it."""
+    is_own_python: bool = False
+    """Its first word stands for the interpreter that runs the check."""
 
     @property
-    def words(self) -> list[str]:
-        return [*["-m"] * self.is_module, self.name, *self.arguments]
+    def to_start(self) -> list[str]:
+        if self.is_own_python:
+            return [sys.executable, *self.words[1:]]
+        return ["env"] * bool(_ASSIGNMENT.match(self.words[0])) + list(self.words)
+
+    @property
+    def name(self) -> str:
+        """Of its script, or else of its program."""
+        if self.words[:2] == ("python", "-m") and self.words[2:]:
+            return self.words[2]
+        return next((x for x in self.words if x.endswith((".py", ".sh"))), self.words[0])
+
+    @property
+    def project_folder(self) -> Path | None:
+        return Path(self.name).parent if os.path.isfile(self.name) else None  # noqa: PTH113
 
 
 @dataclass(frozen=True)
 class Options:
-    script: Script
+    command: Command
     gpus: tuple[str, ...] = ()
     steps: int | None = None
     explain: bool = False
+    write: bool = False
     allow: tuple[str, ...] = ()
     record: Path | None = None
     recording: Path | None = None
     out: Path | None = None
     verbose: bool = False
 
-    @property
-    def words(self) -> list[str]:
-        """The arguments that `parse` would make these options from."""
-        values = [
-            ("emulate", ",".join(self.gpus) or None),
-            *((name, getattr(self, name)) for name in ("steps", "record", "recording", "out")),
-            *(("allow", rule) for rule in self.allow),
-        ]
-        given = [f"--{name}={value}" for name, value in values if value is not None]
-        flags = ["--explain"] * self.explain + ["--verbose"] * self.verbose
-        return [*given, *flags, *self.script.words]
-
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise BadCall(f"{message}; see amp_regress python --help")
+        raise BadCall(f"{message}; see amp_regress check --help")
 
 
 def _parser() -> _Parser:
     parser = _Parser(
-        prog="amp_regress python",
-        usage="%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARG...]",
-        description="Runs a PyTorch script as python would, and finds its mixed-precision faults.",
+        prog="amp_regress check",
+        usage="%(prog)s [OPTION...] COMMAND [ARG...]\n"
+        "       amp_regress python [OPTION...] (SCRIPT | -m MODULE) [ARG...]",
+        description="Runs a command as you would, and finds its mixed-precision faults.",
         epilog=NOTES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -76,11 +86,16 @@ def _parser() -> _Parser:
         help="run on the CPU as this GPU, or once for each of a list such as t4,a100, or all; by "
         "default this machine's GPU, or else a recording's, or else a100",
     )
-    add("--steps", type=_step_count, metavar="N", help="end the script after N steps")
+    add("--steps", type=_step_count, metavar="N", help="end the command after N steps")
     add(
         "--explain",
         action="store_true",
         help="also compare the loss with fp32's, find the cause, and verify fixes by rerunning",
+    )
+    add(
+        "--write",
+        action="store_true",
+        help="let the command's first run write its files and reach its trackers",
     )
     add(
         "--allow",
@@ -99,7 +114,8 @@ def _parser() -> _Parser:
         "--out",
         type=_path,
         metavar="DIR",
-        help="write explain.json and report.html here; for a list of GPUs, in a folder for each",
+        help="write explain.json and report.html here, and keep the command's files in written/; "
+        "for a list of GPUs, in a folder for each",
     )
     add(
         "-v",
@@ -107,7 +123,7 @@ def _parser() -> _Parser:
         action="store_true",
         help="also show the op's tensors, every finding, the headroom, and the fixes that failed",
     )
-    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("-m", dest="is_module", action="store_true", help=argparse.SUPPRESS)
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
@@ -121,30 +137,62 @@ def _step_count(text: str) -> int:
 def _path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("must name a folder")
-    return Path(text).absolute()  # The script may change the working folder.
+    return Path(text).absolute()
 
 
 def parse(arguments: Sequence[str]) -> Options:
+    """`arguments` begin with `check` or `python`."""
     parser = _parser()
-    given = parser.parse_args(arguments)
-    # Taken from the end, since argparse drops a "--" that is the script's.
+    given = parser.parse_args(arguments[1:])
+    # Taken from the end, since argparse drops a "--" that is the command's.
     words = list(arguments[len(arguments) - len(given.words) :])
     words = words[words[:1] == ["--"] :]
+    is_short = arguments[0] == "python"
     if not words:
-        parser.error("name the script to run")
-    if not given.is_module and not Path(words[0]).exists():
-        raise BadCall(f"{words[0]}: no such script")
+        parser.error(f"name the {'script' if is_short else 'command'} to run")
+    if given.is_module and not is_short:
+        parser.error("-m has to follow python")
     if given.record and given.recording:
         parser.error("--record and --recording do not go together")
     gpus = () if given.emulate is None else given.emulate.lower().split(",")
     return Options(
-        Script(words[0], given.is_module, tuple(words[1:])),
+        _python_command(words, given.is_module) if is_short else _command(words),
         tuple(name.strip() for name in gpus),
         given.steps,
         given.explain,
+        given.write,
         tuple(given.allow or ()),
         given.record,
         given.recording,
         given.out,
         given.verbose,
     )
+
+
+def _python_command(words: list[str], is_module: bool) -> Command:
+    if not is_module and not Path(words[0]).exists():
+        raise BadCall(f"{words[0]}: no such script")
+    package = words[0].partition(".")[0]
+    is_local = importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])
+    if is_module and not (package and (is_local or importlib.util.find_spec(package))):
+        raise BadCall(f"{words[0]}: no such module")
+    return Command(("python", *["-m"] * is_module, *words), is_own_python=True)
+
+
+def _command(words: list[str]) -> Command:
+    program = words[0]
+    if _ASSIGNMENT.match(program) or shutil.which(program):
+        if program == "python" and words[1:] and words[1].endswith(".py"):
+            _python_command(words[1:], False)
+        return Command(tuple(words))
+    if program == "python":
+        return Command(tuple(words), is_own_python=True)
+    # The environment that has amp_regress need not be activated.
+    if beside := shutil.which(program, path=Path(sys.executable).parent):
+        return Command((beside, *words[1:]))
+    if Path(program).is_file():
+        runner = "python" if program.endswith(".py") else "bash"
+        raise BadCall(
+            f"{program} is no program; try amp_regress check {runner} {shlex.join(words)}"
+        )
+    raise BadCall(f"{program}: no such command")

@@ -1,15 +1,13 @@
-"""Lets the ranks of a torchrun job end with one verdict."""
+"""Where torchrun starts a check for each rank, lets those end with one verdict."""
 
 import datetime
 import os
 import pickle
+import socket
 import time
 from typing import Any
 
 import torch.distributed
-
-STORE_VARIABLE = "AMP_REGRESS_STORE"
-"""HOST/PORT/PREFIX, for a process that torchrun did not start itself."""
 
 # A rank that fails leaves the others waiting in a collective, so they may never come.
 _SECONDS_AFTER_A_FAILURE = 10
@@ -27,8 +25,10 @@ class Ranks:
         self.is_on_one_machine = environment.get("LOCAL_WORLD_SIZE", str(self.count)) == str(
             self.count
         )
-        self.address = environment.pop(STORE_VARIABLE, None)
-        if self.address is None and environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        self.topics = ""
+        """What the next topics begin with, so that each GPU of a list has its own."""
+        self.address: str | None = None
+        if environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             attempt = environment.get("TORCHELASTIC_RESTART_COUNT", "0")
             self.address = f"{environment['MASTER_ADDR']}/{environment['MASTER_PORT']}/{attempt}"
         self._store: Any = None
@@ -41,7 +41,7 @@ class Ranks:
         """By rank, and the same on all that came. After a failure, some may be missing."""
         if not self.can_meet:
             return {self.rank: value}
-        store = self._connected()
+        store, topic = self._connected(), self.topics + topic
         store.set(f"{topic}/{self.rank}", pickle.dumps(value))
         deadline = time.monotonic() + _SECONDS_AFTER_A_FAILURE
         while not store.check([topic]):
@@ -53,17 +53,25 @@ class Ranks:
         came = list(map(int, store.get(topic).split(b",")))
         return {rank: pickle.loads(store.get(f"{topic}/{rank}")) for rank in came}
 
-    def share(self, topic: str, value: int | None) -> int:
-        """One rank gives the value, and the others wait for it."""
+    def share(self, topic: str, value: Any) -> Any:
+        """One rank gives the value, and the others give None and wait for it."""
         if not self.can_meet:
-            return value or 0
-        if value is not None:
-            self._connected().set(topic, str(value))
             return value
+        store, topic = self._connected(), self.topics + topic
+        if value is not None:
+            store.set(topic, pickle.dumps(value))
         # Not one long wait, which would be deaf to Ctrl-C.
-        while not self._connected().check([topic]):
+        while not store.check([topic]):
             time.sleep(0.05)
-        return int(self._connected().get(topic))
+        return pickle.loads(store.get(topic))
+
+    def own_store(self) -> dict[str, str]:
+        """The variables that keep a run from finding the addresses of the one before."""
+        if not self.can_meet:
+            return {}
+        with socket.create_server(("", 0)) as probe:
+            own = probe.getsockname()[1] if self.rank == 0 else None
+        return {"TORCHELASTIC_USE_AGENT_STORE": "", "MASTER_PORT": str(self.share("port", own))}
 
     def _connected(self) -> Any:
         if self._store is None:

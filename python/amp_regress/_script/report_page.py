@@ -4,7 +4,6 @@ import html
 import math
 from collections.abc import Sequence
 
-from amp_regress._script.tracer import Row
 from amp_regress._script.verdict import Verdict
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 200, 70, 505, 16, 172
@@ -24,8 +23,9 @@ circle { fill: #37c; } .fault { stroke: #d33; stroke-dasharray: 4 3; } .bad { fi
 Point = tuple[int, float]
 
 
-def report_page(verdict: Verdict, rows: Sequence[Row], first_step: int) -> str:
-    explanation = verdict.explanation
+def report_page(verdict: Verdict) -> str:
+    explanation, report = verdict.explanation, verdict.report
+    rows, first_step = (report.result.rows, report.first_step) if report else ([], 0)
     fault = explanation.first_fault.step if explanation.first_fault else None
     span = first_step, max(first_step + max(len(rows) - 1, 1), fault or 0)
     headroom = [
@@ -34,7 +34,7 @@ def report_page(verdict: Verdict, rows: Sequence[Row], first_step: int) -> str:
     ]
 
     def column(name: str) -> list[Point]:
-        values = (getattr(row, name) for row in rows if verdict.is_training)
+        values = (getattr(row, name) for row in rows if explanation.is_training)
         return list(enumerate(values, first_step))
 
     plots = [
@@ -49,12 +49,12 @@ def report_page(verdict: Verdict, rows: Sequence[Row], first_step: int) -> str:
             is_log=False,
         ),
     ]
-    summary = explanation.summary(False).strip("\n")
+    summary = "\n".join([explanation.summary(False), *verdict.lines_on_files(False)]).strip("\n")
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>amp_regress: {html.escape(verdict.words)}</title>\n<style>{_STYLE}</style>\n"
-        f"<h1>amp_regress: {html.escape(verdict.heading)}</h1>\n"
+        f"<title>amp_regress: {html.escape(explanation.verdict)}</title>\n<style>{_STYLE}</style>\n"
+        f"<h1>amp_regress: {html.escape(explanation.headline)}</h1>\n"
         + (f"<pre>{html.escape(summary)}</pre>\n" if summary else "")
         + f"<main>\n{''.join(plots)}</main>\n"
         "<p>A dashed line marks the first fault, and a red &times; a value that is not "

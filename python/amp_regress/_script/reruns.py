@@ -3,63 +3,76 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
-from concurrent.futures import Future
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
+
+import psutil
 
 from amp_regress._core import diagnosis
 from amp_regress._rerun.core_loop import can_take
 from amp_regress._rerun.settings import Settings
 from amp_regress._script.edits import Edit, Sources
-from amp_regress._script.rerun_server import DisturbedError, Job, RerunServer
-from amp_regress._script.trial import Beginning, Request, Result
+from amp_regress._script.report import Process, Request, Result
+from amp_regress._script.rerunner import Rerunner
 
 # A real GPU, or another number of threads, adds in another order.
 _REPEATS_WITHIN = 0.01
+_MOST_LANES = 3
+
+
+class _DisturbedError(Exception):
+    """A rerun in the background raised, which proves nothing until it has run alone."""
 
 
 class Reruns:
-    """`as_written` is the request that repeats the first run, on the rank that reports."""
+    """A context. `as_written` is the request that repeats the first run."""
 
     def __init__(
         self,
-        server: RerunServer,
+        rerunner: Rerunner,
         as_written: Request,
-        beginnings: Sequence[Beginning],
-        rank: int,
-        sources: Sources,
+        process: Process | None,
+        ranks: int,
         seconds: float,
     ) -> None:
         self.edits: dict[str, Edit] = {}
         """For each precision: the one that was seen to bring it about."""
-        self._server, self._as_written, self._sources = server, as_written, sources
-        self._beginnings, self._rank, self._seconds = beginnings, rank, seconds
+        self._rerunner, self._as_written = rerunner, as_written
+        self._ranks, self._seconds = ranks, seconds
+        self._sources = Sources(rerunner.command, process.source_files if process else [])
         self._written = Settings.unpacked(as_written.written)
-        self._hide_newer_than_ns: int | None = None
+        self._cores = process.threads if process else 1
+        self.lanes = 1
+        """How many fit side by side."""
+        if process and self._written.gpu.emulated and ranks == 1 and self._cores > 1:
+            # A control in fp32 may need twice as much memory as the first run.
+            room = psutil.virtual_memory().available // (1024 * process.peak_kib) - 1
+            self.lanes = max(1, min(_MOST_LANES, room))
+        self._threads = ThreadPoolExecutor(self.lanes)
+        self._background: list[Future[diagnosis.Trial | None]] = []
         self._early: dict[tuple[Any, ...], Future[diagnosis.Trial | None]] = {}
 
-    def repeat(self, first: Result, began_ns: int) -> Result:
-        """Runs the script as it is, and settles which files all reruns see.
+    def __enter__(self) -> "Reruns":
+        return self
 
-        Without those that the first run made, a script cannot resume from its own checkpoint. But
-        one that downloaded its data needs them.
-        """
-        for self._hide_newer_than_ns in (began_ns, None):
-            again = self._run(self._as_written)
-            if not again.error or _kind_of(again.error) == _kind_of(first.error):
-                break
-        return again
+    def __exit__(self, *exception: object) -> None:
+        self._rerunner.is_cancelled.set()
+        self._threads.shutdown()
+
+    def repeat(self) -> Result:
+        return self._run(self._as_written)
 
     def start_early(self, wanted: Settings, steps: int, watched: bool) -> None:
         """Runs a trial beside the others, for `trial` to pick up."""
-        future = self._server.in_background(self._trial, wanted, steps, watched)
+        self._background.append(future := self._threads.submit(self._trial, wanted, steps, watched))
         self._early[repr(wanted.packed()), steps, watched] = future
 
     def trial(self, fields: tuple[Any, ...], steps: int, watched: bool) -> diagnosis.Trial | None:
         wanted = Settings(*fields)
         early = self._early.pop((repr(wanted.packed()), steps, watched), None)
         if early is not None:
-            with contextlib.suppress(DisturbedError):
+            with contextlib.suppress(_DisturbedError):
                 return early.result()
         return self._trial(wanted, steps, watched)
 
@@ -87,7 +100,7 @@ class Reruns:
     def edit_for_scale(self, scale: float) -> Edit | None:
         """One that gives the script this fixed loss scale, and with which it trains soundly."""
         for edit in self._sources.number_edits(self._written.loss_scale or math.nan, scale):
-            result = self._run(dataclasses.replace(self._as_written, edit=edit))
+            result = self._run(self._as_written, edit)
             trace = diagnosis.script_trace(result.rows, result.error, [])
             if trace.is_sound() and not result.has_fault:
                 return edit
@@ -98,7 +111,7 @@ class Reruns:
         known = self.edits.get(precision)
         edits = self._sources.precision_edits(self._written.precision, precision)
         for edit in [known] if known else edits:
-            result = self._run(dataclasses.replace(request, edit=edit))
+            result = self._run(request, edit)
             is_sound = not result.trial(request.is_watched).broke_down
             if is_sound and (result.narrow_dtype or "fp32") == precision:
                 self.edits[precision] = edit
@@ -116,14 +129,27 @@ class Reruns:
         known[precision] = result.error is None
         return result if known[precision] else None
 
-    def _run(self, request: Request) -> Result:
-        requests = [dataclasses.replace(request, beginning=each) for each in self._beginnings]
-        results = self._server.run(Job(requests, self._hide_newer_than_ns, self._seconds))
-        own = results[self._rank : self._rank + 1]
-        ended = [each for each in (*own, *results) if each is not None]
+    def _run(self, request: Request, edit: Edit | None = None) -> Result:
+        is_in_background = threading.current_thread() is not threading.main_thread()
+        if is_in_background or not all(each.done() for each in self._background):
+            # Threads that wait for a core would slow down every rerun.
+            shared = dataclasses.replace(request, threads=max(1, self._cores // self.lanes))
+            if not (result := self._most_telling(shared, edit)).error:
+                return result
+            # Another rerun may have held its port, or taken the memory.
+            if is_in_background:
+                raise _DisturbedError
+            wait(self._background)
+        return self._most_telling(request, edit)
+
+    def _most_telling(self, request: Request, edit: Edit | None) -> Result:
+        results = self._rerunner.run(request, edit, self._ranks, self._seconds)
         # A rank that fails takes the others down with errors of their own.
-        broken = [each for each in ended if each.trial(request.is_watched).broke_down]
-        return min(broken, key=lambda each: each.error is not None) if broken else ended[0]
+        broken = [each for each in results if each.trial(request.is_watched).broke_down]
+        if broken:
+            return min(broken, key=lambda each: each.error is not None)
+        marks = dict.fromkeys(mark for each in results for mark in each.finding_marks)
+        return dataclasses.replace(results[0], finding_marks=list(marks))
 
 
 def has_same_start(first: Result, again: Result) -> bool:
@@ -131,7 +157,3 @@ def has_same_start(first: Result, again: Result) -> bool:
         return not first.rows and not again.rows
     a, b = first.rows[0].loss, again.rows[0].loss
     return math.isclose(a, b, rel_tol=_REPEATS_WITHIN) or not (math.isfinite(a) or math.isfinite(b))
-
-
-def _kind_of(error: str | None) -> str | None:
-    return error and error.partition(":")[0]

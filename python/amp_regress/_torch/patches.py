@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import pkgutil
 import sys
 import threading
@@ -22,6 +23,10 @@ Change = Callable[[], contextlib.AbstractContextManager[object]]
 registry: dict[str, "Target"] = {}
 # Reentrant, because the garbage collector may end a subscription at any moment.
 _lock = threading.RLock()
+# Otherwise a DataLoader's worker could be forked while another thread holds it.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 class Target:

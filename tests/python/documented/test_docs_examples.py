@@ -107,7 +107,7 @@ def test_the_ci_guide_goes_from_red_to_green(pytester, run_pytest):
 def test_the_commands_for_a_users_own_script_are_well_formed(monkeypatch):
     monkeypatch.chdir(ROOT / "examples/scripts")
     text = "".join(block for page in PAGES for block in blocks(page, "sh"))
-    calls = re.findall(r"amp_regress python (.*)", text)
+    calls = re.findall(r"amp_regress ((?:python|check) .*)", text)
     assert calls
     for call in calls:
         assert set(options.parse(shlex.split(call)).gpus) <= {
@@ -134,7 +134,7 @@ def test_a_pages_commands(page, build, tmp_path):
             script = words[-1]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             program = [build.absolute() / "bin/amp_regress"]
-            if words[1] == "python":
+            if words[1] in ("check", "python"):
                 program = [sys.executable, "-m", "amp_regress"]
             done = subprocess.run([*program, *words[1:]], cwd=folder, text=True, **pipes)
             assert_shown(lines, done.stdout)

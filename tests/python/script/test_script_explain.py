@@ -22,8 +22,8 @@ def test_fixes_cure_the_script_and_reruns_change_no_file(project):
     result = project.run("--explain train.py 2000", 1)
     assert result.answer["cause"] == "result_too_large"
     assert result.stdout.count("finished") == 1
-    assert {each.name for each in project.folder.iterdir()} == {"train.py", "log.txt", "last.pt"}
-    assert ((project.folder / "log.txt").read_text(), file.read_text()) == ("ran\n", source)
+    assert project.files() == {"train.py": source.encode()}
+    assert (result.out / "written/log.txt").read_text() == "ran\n"
 
     fixes = fixes_in(result)
     assert fixes["fp32_modules"]["modules"] == ["square"]
@@ -70,9 +70,8 @@ for x in 3 * torch.randn(5, 4, 8):
 
 
 def test_no_fix_is_claimed_where_a_rerun_does_not_fail(project):
-    overwriting = 'size = open("size").read(); open("size", "w").write("1")\ndata[7] *= float(size)'
-    project.write("train.py", TRAINING.replace("data[7] *= float(sys.argv[1])", overwriting))
-    project.write("size", "2000")
+    by_output = 'import os\ndata[7] *= 2000 if os.readlink("/dev/fd/1").endswith("stdout") else 1'
+    project.write("train.py", TRAINING.replace("data[7] *= float(sys.argv[1])", by_output))
     result = project.run("--explain train.py", 1)
     assert result.answer["fixes"] == []
     assert "a rerun of the unchanged script did not fail" in result.stderr

@@ -218,25 +218,3 @@ for step in range(12):
 def test_sound_code_around_the_loop_is_healthy(project, parts):
     project.write("train.py", SOUND.format_map({"before": "", "penalty": "", "after": ""} | parts))
     assert project.run("train.py", 0).answer["steps"] == 12
-
-
-@pytest.mark.parametrize(
-    "launch",
-    [
-        "worker = threading.Thread(target=serve); worker.start(); worker.join()",
-        "worker = multiprocessing.get_context('fork').Process(target=serve); worker.start(); "
-        "worker.join()",
-        "torch.multiprocessing.spawn(int)",
-    ],
-    ids=["thread", "fork", "spawn"],
-)
-def test_a_warm_up_does_not_vouch_for_work_elsewhere(project, launch):
-    source = "import multiprocessing, threading\nmodel = nn.Linear(2, 2)\n"
-    source += "serve = lambda: model(torch.ones(2))\nif __name__ == '__main__':\n    serve()\n    "
-    project.write("serve.py", HEAD + source + launch)
-    assert "another thread or process" in project.run("serve.py", 2).stderr
-
-
-def test_a_script_that_ends_with_os_exit_gets_its_verdict(project):
-    project.write("train.py", TRAINING + "import os; os._exit(0)")
-    assert project.run("train.py 2000", 1).answer["first_fault"]["step"] == 7

@@ -13,7 +13,7 @@ from scripts import HEAD, TRAINING, line_of
 
 SELF_PORTRAIT = """
 import json, sys, torch, __main__
-torch.nn.Linear(2, 2)(torch.ones(2))
+torch.nn.Linear(2, 2).cuda()(torch.ones(2).cuda())
 names = ("__name__", "__file__", "__package__")
 print(json.dumps([sys.argv, sys.path[0], [getattr(__main__, name) for name in names],
                   vars(__main__) is globals(), __spec__ and __spec__.name]))
@@ -116,9 +116,9 @@ def test_a_bad_call_gets_one_line(project, arguments, message):
     project.write("idle.py", HEAD + "model = nn.Linear(2, 2); torch.optim.SGD(model.parameters())")
     project.write("backing_off.py", TRAINING.replace("=64", "=2**40"))
     result = project.run(arguments, 2)
-    (line,) = result.stderr.splitlines()
+    (line,) = result.stderr.strip().splitlines()
     assert message in line
-    assert result.answer is None
+    assert result.answer is None or result.answer["status"] == 2
 
 
 def test_standard_input_and_ctrl_c_through_the_program(project, build):

@@ -1,15 +1,22 @@
-"""Runs `amp_regress python` in a forked process, which saves each test PyTorch's import."""
+"""Runs a check in a forked process, and its command in another, which saves PyTorch's import."""
 
+import atexit
+import functools
 import json
 import multiprocessing
 import os
 import shlex
 import sys
+import tempfile
 import textwrap
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["amp_regress._script.gpu_list", "amp_regress._script.command"])
+_forks.set_forkserver_preload(
+    ["amp_regress", "amp_regress._script.gpu_list", "amp_regress._script.command"]
+)
 
 HEAD = """\
 import sys, torch
@@ -53,14 +60,28 @@ def line_of(source, text):
     return number
 
 
-def _main(folder, words, environment):
+@functools.cache
+def _server():
+    from amp_regress._script import sandbox
+    from amp_regress._script.processes.server import Server
+
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    environment = os.environ | sandbox.preload()
+    server = Server(Path(folder.name, "server"), sys.executable, environment, [], "a100")
+    while server.is_starting:
+        time.sleep(0.05)
+    return server
+
+
+def _main(folder, words, environment, server):
     from amp_regress._script import command
 
     os.chdir(folder / "project")
     os.environ.update(environment)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
-    sys.exit(command.main(words))
+    sys.exit(command.main(words, server))
 
 
 class Project:
@@ -74,10 +95,24 @@ class Project:
         file.write_text(textwrap.dedent(source))
         return file
 
+    def files(self):
+        paths = (each for each in self.folder.rglob("*") if each.is_file())
+        return {str(each.relative_to(self.folder)): each.read_bytes() for each in paths}
+
     def run(self, arguments, status, **environment):
+        """`amp_regress python`."""
+        return self._call("python", arguments, status, environment, _server().address)
+
+    def check(self, arguments, status, is_cold=False, **environment):
+        """`amp_regress check`. A cold one imports PyTorch in each process, as a user's does."""
+        environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        server = None if is_cold else _server().address
+        return self._call("check", arguments, status, environment, server)
+
+    def _call(self, command, arguments, status, environment, server):
         out = self._outer / "out"
-        words = ["--out", str(out), *shlex.split(arguments)]
-        process = _forks.Process(target=_main, args=(self._outer, words, environment))
+        words = [command, "--out", str(out), *shlex.split(arguments)]
+        process = _forks.Process(target=_main, args=(self._outer, words, environment, server))
         process.start()
         process.join()
         stdout, stderr = ((self._outer / name).read_text() for name in ("stdout", "stderr"))

@@ -13,16 +13,12 @@ from torch.optim import Optimizer
 from amp_regress._observe.events import Call
 from amp_regress._observe.source_lines import OWN_FOLDER, users_frames
 from amp_regress._observe.steps import Steps
-from amp_regress._script.models import Models
+from amp_regress._script.inside.models import Models
 from amp_regress._torch.modes import is_tracing
 
 _TRAINING_WORDS = re.compile(r"backward\(|\.fit\(|train\w*\(|\boptim")
 # An evaluation ahead of training may be this much longer than --steps.
 _FORWARD_PASSES_AHEAD_OF_TRAINING = 1000
-
-
-class StepsDone(BaseException):
-    """Ends the script. Like KeyboardInterrupt, it passes through `except Exception`."""
 
 
 class ScriptSteps(Steps):
@@ -46,7 +42,9 @@ class ScriptSteps(Steps):
         self.on_restart: Callable[[], None] = lambda: None
         self.was_given_up: Callable[[], bool] = lambda: False
         """Whether the loop has dropped the step under way over a non-finite value."""
-        self._models, self._limit = models, limit
+        self.limit = limit
+        self.on_limit: Callable[[], None] = lambda: None
+        self._models = models
         self._places: set[object] = set()
         self._has_graph = False
 
@@ -130,11 +128,11 @@ class ScriptSteps(Steps):
 
     def _stop_at_limit(self) -> None:
         """Ahead of the next step, so that the script finishes the last one, and logs it."""
-        if self._limit is None or self.count < self._limit:
+        if self.limit is None or self.count < self.limit:
             return
-        is_overdue = self.count >= self._limit + _FORWARD_PASSES_AHEAD_OF_TRAINING
+        is_overdue = self.count >= self.limit + _FORWARD_PASSES_AHEAD_OF_TRAINING
         if self.is_training or is_overdue or not (self.optimizers or _training_follows()):
-            raise StepsDone
+            self.on_limit()
 
 
 def _place() -> object:

@@ -15,8 +15,8 @@ from amp_regress._observe.model import parameters_of
 from amp_regress._observe.penalty import GradientPenalty
 from amp_regress._observe.training_setup import TrainingSetup
 from amp_regress._rerun.scaling import Scaling
-from amp_regress._script.models import Models
-from amp_regress._script.steps import ScriptSteps
+from amp_regress._script.inside.models import Models
+from amp_regress._script.inside.steps import ScriptSteps
 from amp_regress._torch.graph import constant_factor
 from amp_regress._torch.scalers import scale_of
 from amp_regress._torch.tensors import norms_of, unobserved, values_of

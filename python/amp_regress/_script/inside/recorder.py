@@ -1,29 +1,30 @@
 """`--record`: attaches the Recorder to the optimisers that a script builds."""
 
+import itertools
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from torch.optim import Optimizer
 
 from amp_regress._observe.events import Listener
+from amp_regress._observe.source_lines import shown_path
+from amp_regress._recording.files import write_folder
 from amp_regress._recording.recorder import Recorder
-from amp_regress._script.edits import shown_path
-from amp_regress._script.run import ScriptRun
+from amp_regress._script.inside.run import ScriptRun
 
 
 class ScriptRecorder(Listener):
-    """A context."""
+    """With an `outbox`, the check moves each recording from there to the real folder."""
 
-    def __init__(self, folder: Path, run: ScriptRun) -> None:
-        self._folder, self._run = folder, run
+    def __init__(self, folder: Path, outbox: Path | None, run: ScriptRun) -> None:
+        self._folder, self._outbox, self._run = folder, outbox, run
         self._recorder: Recorder | None = None
         self._saved: list[Path] = []
         self._obstacle: str | None = "the script built no optimiser"
         run.first_listeners.append(self)
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if self._recorder is not None:
             self._recorder.close()
             self._saved += self._recorder.recordings
@@ -37,7 +38,7 @@ class ScriptRecorder(Listener):
 
     def on_new_optimizer(self, optimizer: Optimizer) -> None:
         """It may bring another model, so a new Recorder takes over."""
-        self.__exit__()
+        self.close()
         steps = self._run.steps
         try:
             self._recorder = Recorder(
@@ -47,6 +48,16 @@ class ScriptRecorder(Listener):
                 automatic=True,
                 first_step=steps.count if steps.is_training else 0,
             )
+            if self._outbox is not None:
+                self._recorder._saver.write = self._write_to_outbox  # noqa: SLF001
             self._obstacle = None
         except ValueError as error:
             self._obstacle = str(error)
+
+    def _write_to_outbox(self, parent: Path, name: str, content: Mapping[str, Any]) -> Path:
+        assert self._outbox is not None
+        assert self._recorder is not None
+        paths = (parent / (name if n == 1 else f"{name}.{n}") for n in itertools.count(1))
+        taken = self._saved + self._recorder.recordings
+        free = next(each for each in paths if not each.exists() and each not in taken)
+        return parent / write_folder(self._outbox, free.name, content).name

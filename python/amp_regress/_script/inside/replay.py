@@ -16,9 +16,9 @@ from amp_regress._recording.replay import resume_point_of
 from amp_regress._recording.replay_notes import profile_for
 from amp_regress._recording.spike_replay import SpikeListener, spike_note
 from amp_regress._rerun.resume_point import ResumePoint
-from amp_regress._script.models import Models
-from amp_regress._script.options import BadCall
-from amp_regress._script.steps import ScriptSteps, StepsDone
+from amp_regress._script.inside.endings import StepsDone
+from amp_regress._script.inside.models import Models
+from amp_regress._script.inside.steps import ScriptSteps
 
 
 class ScriptReplay(Listener):
@@ -41,14 +41,12 @@ class ScriptReplay(Listener):
         self._models, self._steps = models, steps
         return self
 
-    def require_replayed(self) -> None:
-        if self._mismatch is not None:
-            raise BadCall(self._mismatch)
-        if self._point is None:
-            use = "called its model" if self._replaces_calls else "drew a batch from a DataLoader"
-            raise BadCall(
-                f"{self._recording.path} was not replayed: the script never {use} for training"
-            )
+    @property
+    def obstacle(self) -> str | None:
+        if self._mismatch is not None or self._point is not None:
+            return self._mismatch
+        use = "called its model" if self._replaces_calls else "drew a batch from a DataLoader"
+        return f"{self._recording.path} was not replayed: the script never {use} for training"
 
     def reproduced(self, explanation: diagnosis.Explanation) -> bool:
         if self._point is not None and self._point.spike and self._spike:

@@ -1,8 +1,7 @@
-"""One watched run of a script: the first, or a rerun."""
+"""Watches one thread of a command, in the first run or a rerun."""
 
 import contextlib
 import gc
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,23 +9,29 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.optim import Optimizer
 
-from amp_regress._core import Gpu, checks, diagnosis
+from amp_regress._core import Gpu, checks, diagnosis, real_gpu
 from amp_regress._core.diagnosis import Fault
-from amp_regress._emulation.context import whole_command
-from amp_regress._errors import UnemulatedOpWarning, UnsupportedError
+from amp_regress._emulation.context import Emulation, emulate, whole_command
+from amp_regress._errors import UnemulatedOpWarning
 from amp_regress._observe.events import Listener, Update
 from amp_regress._observe.observer import Observer
-from amp_regress._observe.source_lines import text_of
 from amp_regress._observe.training_setup import NARROW_NAMES, SetupListener, TrainingSetup
-from amp_regress._script.execution import execute, has_failed
-from amp_regress._script.models import Models
-from amp_regress._script.options import BadCall, Script
-from amp_regress._script.replay import ScriptReplay
-from amp_regress._script.steps import ScriptSteps, StepsDone
-from amp_regress._script.tracer import Tracer
+from amp_regress._script.inside.models import Models
+from amp_regress._script.inside.replay import ScriptReplay
+from amp_regress._script.inside.steps import ScriptSteps
+from amp_regress._script.inside.tracer import Tracer
 from amp_regress._torch.compiler import eager_compile
 
 Change = contextlib.AbstractContextManager[object]
+
+
+def gpu_of(profile: str | None) -> Gpu:
+    """A real one is not asked for its name, since the script may yet choose among several."""
+    return emulate(profile).gpu if profile else real_gpu(0, "GPU", (8, 0))
+
+
+def computing_as(gpu: Gpu) -> contextlib.AbstractContextManager[Emulation | None]:
+    return whole_command(gpu) if gpu.emulated else eager_compile()
 
 
 class ScriptRun(Listener):
@@ -42,14 +47,12 @@ class ScriptRun(Listener):
         self.models = Models()
         self.steps = ScriptSteps(self.models, limit, replay.first_step if replay else 0)
         self.setup = TrainingSetup()
-        self.ending: BaseException | None = None
-        """What the script raised."""
         self.nonfinite_state: Fault | None = None
         self.on_models: list[Callable[[], None]] = []
         """Called when the models are found, and when they change."""
         self.first_listeners: list[Listener] = []
         self.last_listeners: list[Listener] = []
-        self._gpu, self._options = gpu, options
+        self.gpu, self._options = gpu, options
         if replay is not None:
             self.first_listeners.append(replay.listener(self.models, self.steps))
         self._state_sizes: dict[Optimizer, int] = {}
@@ -57,10 +60,7 @@ class ScriptRun(Listener):
 
     def __enter__(self) -> "ScriptRun":
         with contextlib.ExitStack() as stack:
-            gpu = self._gpu
-            self._emulation = stack.enter_context(whole_command(gpu)) if gpu.emulated else None
-            if self._emulation is None:
-                stack.enter_context(eager_compile())
+            self._emulation = stack.enter_context(computing_as(self.gpu))
             # A GPU's backward pass would run on a thread that our hooks ignore.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             self.watch = diagnosis.Watch(self._options)
@@ -75,7 +75,8 @@ class ScriptRun(Listener):
             warnings.simplefilter("ignore", UnemulatedOpWarning)  # The verdict names them.
             self._stack.close()
 
-    def execute(self, script: Script, changes: Sequence[Change] = ()) -> None:
+    def observe(self, changes: Sequence[Change] = ()) -> None:
+        """Call it once the listeners are in place."""
         listeners = [
             self,
             SetupListener(self.setup, self.models.view),
@@ -84,32 +85,17 @@ class ScriptRun(Listener):
             self.tracer.penalty,
             *self.last_listeners,
         ]
-        try:
-            with contextlib.ExitStack() as stack:
-                for change in (*changes, Observer(listeners, self.steps, self.models.view)):
-                    stack.enter_context(change)
-                try:
-                    execute(script)
-                finally:
-                    self._end_last_step(has_failed(sys.exc_info()[1]))
-        except StepsDone:
-            pass
-        except BadCall:
-            raise
-        except BaseException as ending:
-            self.ending = ending
-        self.setup.note_products(self.watch)
+        for change in (*changes, Observer(listeners, self.steps, self.models.view)):
+            self._stack.enter_context(change)
+
+    def finish(self, is_cut_short: bool) -> None:
+        """Nothing is watched from now on."""
+        self._end_last_step(is_cut_short)
+        self.watch.stop()
 
     @property
-    def was_refused(self) -> bool:
-        return isinstance(self.ending, UnsupportedError)
-
-    @property
-    def error(self) -> str | None:
-        if not has_failed(self.ending) or isinstance(self.ending, KeyboardInterrupt):
-            return None
-        assert self.ending is not None
-        return f"{type(self.ending).__name__}: {text_of(self.ending)}"
+    def has_products(self) -> bool:
+        return any(work > 0 for _, work, _ in self.watch.work())
 
     @property
     def unemulated_ops(self) -> list[str]:
@@ -119,8 +105,8 @@ class ScriptRun(Listener):
     def has_narrow_weights(self) -> bool:
         return any(each.dtype in NARROW_NAMES for each in self.models.view.parameters().values())
 
-    def trace(self) -> checks.Trace:
-        return diagnosis.script_trace(self.tracer.rows, self.error, self.unemulated_ops)
+    def trace(self, error: str | None) -> checks.Trace:
+        return diagnosis.script_trace(self.tracer.rows, error, self.unemulated_ops)
 
     def state(self) -> dict[str, torch.Tensor]:
         return self.models.view.state(self._state_sizes)
@@ -160,11 +146,12 @@ class ScriptRun(Listener):
     def _end_last_step(self, is_cut_short: bool) -> None:
         """An evaluation after training is watched, and is no step."""
         steps = self.steps
-        has_products = any(work > 0 for _, work, _ in self.watch.work())
         if steps.is_training:
             if steps.updated or (steps.has_gradients and (not steps.optimizers or not steps.count)):
                 steps.end()
         elif is_cut_short and steps.optimizers and steps.count == 0:
             pass  # It failed in the forward pass of its first step.
-        elif steps.has_begun or (steps.count == 0 and (has_products or self.watch.first_fault())):
+        elif steps.has_begun or (
+            not steps.count and (self.has_products or self.watch.first_fault())
+        ):
             steps.end()

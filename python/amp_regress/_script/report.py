@@ -1,0 +1,102 @@
+"""What a thread that computed tells the check, and what the check asks of it in a rerun."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from amp_regress._core import diagnosis
+from amp_regress._observe.training_setup import TrainingSetup
+from amp_regress._script.inside.tracer import Row
+from amp_regress._script.mailbox import Ending
+
+
+class Stage(NamedTuple):
+    """Tells apart the runs of a command that has several. The ranks of a job share theirs."""
+
+    program: str
+    is_main_thread: bool
+    is_child: bool
+    """Of multiprocessing."""
+    turn: int
+    """How many with the same other fields, and the same rank, had ended before it."""
+
+
+@dataclass(frozen=True)
+class Request:
+    stage: Stage
+    """The one whose result counts. The rerun ends with it."""
+    rank: int
+    steps: int
+    is_watched: bool
+    """A fault ends it, even one that the trace does not show."""
+    written: tuple[Any, ...]
+    wanted: tuple[Any, ...]
+    """Both as `Settings.packed` gives them."""
+    setup: TrainingSetup
+    """As the first run showed it, without its objects."""
+    stepping_scalers: list[bool]
+    """For each of the script's scalers, in order of use: whether it steps an optimiser."""
+    is_edited: bool = False
+    """The source or the command makes the change, and nothing is intercepted."""
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """As much of a report as a rerun is judged by."""
+
+    rows: list[Row] = field(default_factory=list)
+    error: str | None = None
+    has_fault: bool = False
+    work: list[tuple[str, float, float]] = field(default_factory=list)
+    narrow_dtype: str | None = None
+    """The 16-bit format that it turned out to use."""
+    finding_marks: list[tuple[str, str]] = field(default_factory=list)
+
+    def trial(self, is_watched: bool) -> diagnosis.Trial:
+        trace = diagnosis.script_trace(self.rows, self.error, [])
+        return diagnosis.Trial(trace, self.has_fault and is_watched, self.work, self.finding_marks)
+
+
+@dataclass(frozen=True)
+class Process:
+    """What a rerun needs to know of the process around a thread."""
+
+    python: str
+    environment: dict[str, str]
+    """As it began."""
+    source_files: list[str]
+    """The user's own."""
+    slow_imports: list[str]
+    threads: int
+    peak_kib: int
+
+
+@dataclass(frozen=True)
+class Report:
+    stage: Stage
+    pid: int
+    rank: int
+    world_size: int
+    time_ns: int
+    is_final: bool
+    """Otherwise the thread went on, and a later report is missing if it was killed."""
+    reached_limit: bool
+    """It trained for all the steps that were asked for."""
+    result: Result
+    evidence: diagnosis.Evidence
+    ending: Ending | None
+    written: tuple[Any, ...]
+    setup: TrainingSetup
+    stepping_scalers: list[bool]
+    remedies: list[str]
+    has_narrow_weights: bool
+    is_training: bool
+    is_on_gpu: bool
+    first_step: int
+    models: dict[str, tuple[str, str]]
+    """By name: the class, and the file that has its variable, if any."""
+    notes: list[str]
+    reproduced: bool | None
+    replay_obstacle: str | None
+    process: Process | None
+    """Only in the final report of a first run."""
