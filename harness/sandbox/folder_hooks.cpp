@@ -19,7 +19,9 @@ namespace {
 /// Makes a placeholder look like its original, and returns whether the entry should be listed.
 bool present(int folder, dirent& entry) {
   const std::string name = entry.d_name;
-  if (name == "." || name == "..") return true;
+  // A script that empties /tmp or /dev/shm must not find the sandboxes there.
+  if (name.starts_with(own_folder_prefix)) return false;
+  if (!has_private_files() || name == "." || name == "..") return true;
   if (entry.d_type == DT_LNK || entry.d_type == DT_UNKNOWN) {
     if (const std::string origin = origin_in(link_target(name, folder)); !origin.empty()) {
       struct stat status{};
@@ -58,7 +60,7 @@ HOOK(dirent*, readdir, DIR* folder) {
   // Callers tell the end of a listing from a failure by whether errno has changed.
   const int error_before = errno;
   while (dirent* entry = NEXT(readdir)(folder)) {
-    const bool is_listed = !has_private_files() || present(dirfd(folder), *entry);
+    const bool is_listed = current_settings() == nullptr || present(dirfd(folder), *entry);
     errno = error_before;
     if (is_listed) return entry;
   }

@@ -11,6 +11,9 @@ inline constexpr const char* settings_variable = "AMP_REGRESS_SANDBOX";
 
 inline constexpr std::string_view shared_memory = "/dev/shm";
 
+/// How the names of the folders that `box.py` makes begin.
+inline constexpr std::string_view own_folder_prefix = "amp_regress-check-";
+
 /// The entries of `folder` that match one of the patterns are really written.
 struct Cache {
   std::string folder;

@@ -243,7 +243,7 @@ def test_shared_memory_is_private_and_leaves_nothing(run, sandbox):
     assert not Path("/dev/shm", name).exists()
     assert sandbox.changes().written == []
     assert run.stderr == ""
-    copies = f"amp_regress_*/root/{name}"
+    copies = f"amp_regress-*/root/{name}"
     assert list(Path("/dev/shm").glob(copies))
     sandbox.remove()
     assert not list(Path("/dev/shm").glob(copies))
@@ -276,6 +276,11 @@ def test_the_changes_are_listed_announced_once_and_kept(run, sandbox, project, t
     assert (project / "moved").stat().st_nlink == 1
     sandbox.keep(project)
     assert (project / "out/log.txt").read_text() == "first\n"
+
+
+def test_a_command_does_not_see_the_sandboxes(run):
+    assert run("print([name for name in os.listdir('/dev/shm') if 'regress-' in name])") == ["[]"]
+    assert list(Path("/dev/shm").glob("amp_regress-*"))
 
 
 def test_a_rerun_is_silent(run, new_sandbox):

@@ -15,6 +15,9 @@ from amp_regress._script.sandbox.tree import SHARED_MEMORY, Trees
 
 LIBRARY = "libamp_regress_sandbox.so"
 
+# The library leaves such names out of the listings that a command gets.
+_PREFIX = "amp_regress-check-"
+
 # A checkpoint of a model with a few billion parameters, and of its optimiser, fits in this.
 _ENOUGH_ROOM = 50 << 30
 
@@ -37,7 +40,7 @@ def check_folder() -> Path:
         usable,
         key=lambda place: (_is_on_disk(place), min(shutil.disk_usage(place).free, _ENOUGH_ROOM)),
     )
-    return Path(tempfile.mkdtemp(prefix="amp_regress_", dir=best)).resolve()
+    return Path(tempfile.mkdtemp(prefix=_PREFIX, dir=best)).resolve()
 
 
 @dataclass(frozen=True)
@@ -157,7 +160,7 @@ class Sandbox:
             raise ValueError(f"a sandbox needs a path without line breaks, but got {self.folder!r}")
         self.shared.mkdir(parents=True, exist_ok=True)
         try:
-            memory = Path(tempfile.mkdtemp(prefix="amp_regress_", dir=SHARED_MEMORY)).resolve()
+            memory = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=SHARED_MEMORY)).resolve()
         except OSError:
             memory = self._scratch / "memory"
         for name in "files", "identities", "sockets":
