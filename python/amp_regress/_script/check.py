@@ -58,6 +58,8 @@ class Check:
     def _verdict(
         self, seen: Seen, rerunner: Rerunner, was_interrupted: bool, seconds: float
     ) -> Verdict:
+        if self.box is not None:
+            self.box.save_downloads()
         options, reports = self.options, coverage.counted(seen)
         each_alone = [alone(options.command, self.plan, each) for each in reports]
         each_alone = each_alone or [alone(options.command, self.plan, None)]

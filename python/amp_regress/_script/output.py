@@ -36,7 +36,7 @@ def private_files(
 ) -> tuple[Changes | None, Path | None, list[str]]:
     """What the command changed, where that is kept, and how it was less well protected."""
     if box is None or box.writes:
-        return None, None, []
+        return None, None, box.weaknesses() if box else []
     changes, weaknesses = box.changes(), box.weaknesses()
     if out is None or not changes.written:
         return changes, None, weaknesses
