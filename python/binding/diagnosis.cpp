@@ -8,9 +8,7 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -254,56 +252,6 @@ ExplainOptions explain_options(bool search, const py::function& progress,
           .on_known = [&on_known](const Explanation& so_far) { on_known(Explanation(so_far)); }};
 }
 
-// Each step is its loss, gradient norm and loss scale, whether it was skipped, and whether it
-// changed weights.
-using PythonSteps = std::vector<std::tuple<double, double, double, bool, bool>>;
-
-Trace script_trace(const PythonSteps& steps, std::optional<std::string> error,
-                   std::vector<std::string> unemulated_ops) {
-  Trace trace{.error = std::move(error), .unemulated_ops = std::move(unemulated_ops)};
-  for (const auto& [loss, norm, scale, skipped, changed] : steps) {
-    // The norm is all that a script measures, and no gradient is larger.
-    trace.steps.push_back({.loss = loss,
-                           .grad_norm = norm,
-                           .grad_max = norm,
-                           .loss_scale = scale,
-                           .skipped = skipped,
-                           .changed_weights = changed});
-  }
-  return trace;
-}
-
-using PythonWork = std::vector<std::tuple<std::string, double, double>>;
-
-PythonWork work_of(const Watch& watch) {
-  PythonWork work;
-  for (const ModuleWork& module : watch.observations().sites.modules()) {
-    work.emplace_back(module.path, module.multiply_adds, module.in_low_precision);
-  }
-  return work;
-}
-
-using PythonMarks = std::vector<std::pair<std::string, std::string>>;
-
-PythonMarks marks_of(const Watch& watch) {
-  PythonMarks marks;
-  for (const Finding& finding : watch.findings()) {
-    const FindingMark mark = mark_of(finding);
-    marks.emplace_back(mark.identity, mark.line);
-  }
-  return marks;
-}
-
-Trial new_trial(const Trace& trace, bool has_fault, const PythonWork& work,
-                const PythonMarks& marks) {
-  Trial trial{.trace = trace,
-              .broke_down = has_fault || first_bad_step(trace) || trace.error,
-              .has_fault = has_fault};
-  for (const auto& [path, all, narrow] : work) trial.modules.push_back({path, all, narrow});
-  for (const auto& [identity, line] : marks) trial.findings.push_back({identity, line});
-  return trial;
-}
-
 void define_loops(py::module_& module) {
   py::class_<TrainingLoop>(module, "TrainingLoop")
       .def(py::init(&new_loop))
@@ -348,7 +296,6 @@ void define_loops(py::module_& module) {
            })
       .def("without_reruns", &without_reruns);
   py::class_<Trial>(module, "Trial")
-      .def(py::init(&new_trial))
       .def(py::init(&trial_of), py::arg("trace"), py::arg("watch") = py::none())
       .def("add_findings_of",
            [](Trial& one, const Trial& other) {
@@ -364,11 +311,8 @@ void define_loops(py::module_& module) {
       .def(py::init(&evidence_from))
       .def(pickling::pickled<Evidence>())
       .def_readonly("trace", &Evidence::trace)
-      .def_property_readonly("steps", [](const Evidence& one) { return one.trace.steps.size(); })
-      .def_property_readonly("outcome", name_in(&Evidence::outcome))
       .def_readwrite("nonfinite_state", &Evidence::nonfinite_state);
   module.def("first_nonfinite_in", &first_nonfinite_in);
-  module.def("script_trace", &script_trace);
 }
 
 void define_diagnosis(py::module_& module) {
@@ -392,7 +336,6 @@ void define_diagnosis(py::module_& module) {
            py::arg("reads_once_a_step") = false, py::arg("samples_ops") = false);
   py::class_<Watch>(module, "Watch")
       .def(py::init<const WatchOptions&>(), py::arg("options") = WatchOptions{})
-      .def("work", &work_of)
       .def("has_products",
            [](const Watch& watch) {
              return std::ranges::any_of(
@@ -417,7 +360,6 @@ void define_diagnosis(py::module_& module) {
       .def("set_loss_scale", &Watch::set_loss_scale)
       .def("first_fault", &Watch::first_fault)
       .def("findings", &Watch::findings)
-      .def("finding_marks", &marks_of)
       .def("transfers",
            [](const Watch& watch) { return watch.observations().readings.transfers(); })
       .def("headroom", &Watch::headroom);

@@ -87,6 +87,9 @@ class Explanation:
     def to_json(self) -> str:
         """The text of explain.json, whose members are named like these attributes.
 
+        It has the exit `status` and the `headline`, and for a command what was `not_checked`. If
+        its training was not seen, `unseen` says why, and `outcome` is null.
+
         It also has the run's `id`, `gpu`, `steps`, `seconds` and `seconds_to_locate`; the fixes
         that were `tried_in_vain`; what was `allowed`, and the `allowed_findings`; and under
         `losses` the `final` loss, the fp32 `control`'s, the `allowed_gap` and the number of

@@ -8,8 +8,6 @@ from amp_regress._core.checks import Trace
 
 _Phase: TypeAlias = Literal["forward", "backward", "update"]
 _Line: TypeAlias = tuple[str, int] | None
-_Marks: TypeAlias = list[tuple[str, str]]
-_Work: TypeAlias = list[tuple[str, float, float]]
 
 class _InCode:
     file: str | None
@@ -235,8 +233,6 @@ class WatchOptions:
 
 class Watch:
     def __init__(self, options: WatchOptions = ...) -> None: ...
-    def work(self) -> _Work:
-        """Each module that was called, its multiply-adds, and those of them in 16 bits."""
     def has_products(self) -> bool: ...
     def has_updated_weights(self) -> bool:
         """Since the latest backward pass, even if none of their values has changed."""
@@ -251,8 +247,6 @@ class Watch:
     def set_loss_scale(self, scale: float, is_dynamic: bool, /) -> None: ...
     def first_fault(self) -> Fault | None: ...
     def findings(self) -> list[Finding]: ...
-    def finding_marks(self) -> _Marks:
-        """What a `Trial` needs to know of them."""
     def transfers(self) -> int:
         """How often it has read values from a device."""
     def headroom(self) -> Headroom: ...
@@ -261,13 +255,14 @@ class Trial:
     broke_down: bool
     has_fault: bool
     trace: Trace
-    def __init__(self, trace: Trace, has_fault: bool, work: _Work, marks: _Marks, /) -> None: ...
+    has_findings: bool
+    def __init__(self, trace: Trace, watch: Watch | None = None) -> None: ...
+    def add_findings_of(self, other: Trial, /) -> None: ...
 
 class Evidence:
     outcome: str
     nonfinite_state: Fault | None
     trace: Trace
-    steps: int
     @overload
     def __init__(self) -> None: ...
     @overload
@@ -305,10 +300,4 @@ def printable(text: str, /) -> str: ...
 def torch_messages_in(text: str, /) -> dict[str, bool]: ...
 def describe_findings(findings: Sequence[Finding], /) -> str: ...
 def first_nonfinite_in(state: Mapping[str, Tensor], watch: Watch, /) -> Fault | None: ...
-def script_trace(
-    steps: Sequence[tuple[float, float, float, bool, bool]],
-    error: str | None,
-    unemulated_ops: Sequence[str],
-    /,
-) -> Trace: ...
 def read_python_frames(owner_of: Callable[[str], str], /) -> None: ...

@@ -31,8 +31,6 @@ class Update:
     """The enabled scaler that steps it."""
     withheld: bool
     """The scaler found an overflow, and did not call the optimiser."""
-    is_last: bool
-    """The step waits for no other optimiser."""
 
     @property
     def skipped(self) -> bool:
@@ -83,9 +81,6 @@ class Listener:
 
     def after_backward(self) -> None:
         """The gradients are as the backward pass left them."""
-
-    def on_unscale(self, scaler: GradScaler) -> None:
-        """It is about to check gradients, and to divide its scale out of them."""
 
     def on_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         """`scaler.step(optimizer)` begins. The scaler may be disabled."""

@@ -37,7 +37,6 @@ _AUTOCAST = target("torch.autocast.__enter__")
 _MODULE_CALL = target("torch.nn.Module._call_impl")
 _BACKWARD = target("torch.autograd.backward")
 _SCALE = target("torch.amp.GradScaler.scale")
-_UNSCALE = target("torch.amp.GradScaler._unscale_grads_")
 _SCALER_STEP = target("torch.amp.GradScaler.step")
 _SCALER_UPDATE = target("torch.amp.GradScaler.update")
 _SCHEDULER_STEP = target("torch.optim.lr_scheduler.LRScheduler.step")
@@ -96,7 +95,6 @@ class Observer:
                 (_MODULE_CALL, self._call_module, module_events),
                 (_SCALE, self._scale, {"on_scale", "around_scale"}),
                 (_BACKWARD, self._backward, {"on_loss", "after_backward", "around_backward"}),
-                (_UNSCALE, self._unscale, {"on_unscale"}),
                 (_SCHEDULER_STEP, self._scheduler_step, {"on_schedule", "around_schedule"}),
             ):
                 if wanted & events:
@@ -235,11 +233,6 @@ class Observer:
             self._in_backward = False
         self._tell("after_backward")
 
-    def _unscale(self, original: _Original, scaler: GradScaler, *a: Any, **k: Any) -> Any:
-        if not isinstance(scaler, UnobservedScaler):
-            self._tell("on_unscale", scaler)
-        return original(scaler, *a, **k)
-
     def _scaler_step(
         self, original: _Original, scaler: GradScaler, optimizer: Optimizer, *a: Any, **k: Any
     ) -> Any:
@@ -273,9 +266,8 @@ class Observer:
 
     def _begin_update(self, optimizer: Optimizer, withheld: bool) -> Update:
         self._updates += 1
-        update = Update(
-            optimizer, self._stepping_scaler, withheld, self.steps.note_update(optimizer)
-        )
+        self.steps.note_update(optimizer)
+        update = Update(optimizer, self._stepping_scaler, withheld)
         self._tell("on_update", update)
         return update
 

@@ -44,13 +44,11 @@ class Steps:
     def note_backward(self) -> None:
         pass
 
-    def note_update(self, optimizer: Optimizer) -> bool:
-        """Returns whether the step waits for no other."""
+    def note_update(self, optimizer: Optimizer) -> None:
         if self._is_complete:  # The last one raised, or its scaler was never updated.
             self.updated.clear()
         self.updated.append(optimizer)
         self._is_complete = self._is_last(optimizer)
-        return self._is_complete
 
     def end_if_complete(self) -> None:
         """Call after an optimiser that no scaler steps, and after a scaler's update."""

@@ -16,14 +16,11 @@ from amp_regress._observe.observer import Observer
 from amp_regress._observe.steps import FunctionSteps
 from amp_regress._torch.autocast import is_enabled, is_in_a_region
 from amp_regress._torch.modules import is_convolution
-from amp_regress._torch.tensors import version_of
 from amp_regress._torch.tf32 import allows_tf32
 
 Item = TypeVar("Item")
 
 NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-# A loop clips its gradients in every step or in none, and looking takes time.
-_BACKWARD_PASSES_CHECKED = 64
 
 
 @dataclass
@@ -46,7 +43,6 @@ class TrainingSetup:
     stepping_scalers: list[GradScaler] = field(default_factory=list)
     """Those that step an optimiser."""
     scales_twice: bool = False
-    changes_scaled_gradients: bool = False
     overflows_at_fixed_scale: bool = False
     modules_with_other_inputs: set[str] = field(default_factory=set)
     """Those that take more than one floating-point tensor, or return more without autocast."""
@@ -85,9 +81,6 @@ class SetupListener(Listener):
     def __init__(self, setup: TrainingSetup, view: ModelView) -> None:
         self._setup, self._view = setup, view
         self._called: set[str] = set()
-        self._checks_left = _BACKWARD_PASSES_CHECKED
-        self._versions: list[tuple[torch.Tensor, int]] = []
-        """Of the gradients, as the backward pass left them."""
 
     def on_autocast(self, region: torch.autocast) -> None:
         setup = self._setup
@@ -119,17 +112,6 @@ class SetupListener(Listener):
 
     def on_loss(self, losses: list[torch.Tensor]) -> None:
         self._setup.called_backward = True
-
-    def after_backward(self) -> None:
-        if self._setup.scalers and self._checks_left:
-            self._checks_left -= 1
-            gradients = (parameter.grad for parameter in self._view.parameters().values())
-            self._versions = [(each, version_of(each)) for each in gradients if each is not None]
-
-    def on_unscale(self, scaler: GradScaler) -> None:
-        changed = any(version_of(each) != old for each, old in self._versions)
-        self._setup.changes_scaled_gradients |= changed
-        self._versions = []
 
     def on_scaler_step(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         self._setup.updated = True

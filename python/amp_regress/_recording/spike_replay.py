@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
@@ -11,8 +9,9 @@ from torch.amp.grad_scaler import GradScaler
 from amp_regress._observe.events import Listener, Update
 from amp_regress._observe.model import ModelView, parameters_of
 from amp_regress._rerun.resume_point import RecordedSpike
+from amp_regress._rerun.tracer import size_of
 from amp_regress._torch.scalers import scale_of
-from amp_regress._torch.tensors import unobserved, values_of
+from amp_regress._torch.tensors import unobserved
 
 
 class SpikeListener(Listener):
@@ -60,17 +59,10 @@ def _norm_at(update: Update) -> float | None:
     if update.skipped:
         return None
     with unobserved():
-        gradients = (each.grad for each in parameters_of(update.optimizer))
-        norms = [
-            float(values_of(each).norm(dtype=_wide(each))) for each in gradients if each is not None
-        ]
+        norm, _ = size_of(each.grad for each in parameters_of(update.optimizer))
         # A fused optimiser unscales by itself.
         scale = getattr(update.optimizer, "grad_scale", None)
-        return math.hypot(*norms) / (1.0 if scale is None else float(scale))
-
-
-def _wide(tensor: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float64)
+        return norm / (1.0 if scale is None else float(scale))
 
 
 def spike_note(spike: RecordedSpike, peak: float | None, fp32_peak: float | None = None) -> str:

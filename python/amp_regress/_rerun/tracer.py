@@ -133,11 +133,12 @@ class Tracer(Listener):
         """The norm of its gradients and their largest magnitude, without the loss scale."""
         parameters = parameters_of(optimizer) if optimizer else self._view.parameters().values()
         with unobserved():
-            norm, largest = _size(each.grad for each in parameters)
+            norm, largest = size_of(each.grad for each in parameters)
         return norm / (self.scale or 1), largest / (self.scale or 1)
 
 
-def _size(gradients: Iterable[torch.Tensor | None]) -> tuple[float, float]:
+def size_of(gradients: Iterable[torch.Tensor | None]) -> tuple[float, float]:
+    """Their norm and their largest magnitude, worked out on their own device."""
     groups: dict[object, list[torch.Tensor]] = {}
     for gradient in gradients:
         if gradient is not None:

@@ -112,7 +112,9 @@ def _complete(
     texts = [*explanation.not_checked, *(each.text for each in gaps if each not in said)]
     explanation.not_checked = list(dict.fromkeys(texts))
     if chosen is not None:
-        explanation.is_training, explanation.reproduced = chosen.is_training, chosen.reproduced
+        explanation.is_training = chosen.is_training
+        if chosen.spike_recurs is not None:
+            explanation.reproduced = chosen.spike_recurs
         explanation.ranks = len(coverage.ranks_of(seen, chosen))
     explanation.is_command = True
 
@@ -127,7 +129,7 @@ class _Meanwhile:
         output.publish_recordings(self._run.mailbox, self._options.record)
         if time.monotonic() > self._next_news:
             # So that nobody waits for hours for a verdict that is settled.
-            for report in (each for each in self._run.reports() if each.result.has_fault):
+            for report in (each for each in self._run.reports() if each.result.trial.has_fault):
                 news = news_in(alone(self._options.command, self._run.mailbox.plan(), report))
                 say(f"amp_regress: {news}; the command goes on, and Ctrl-C ends it")
                 self._next_news = math.inf

@@ -59,9 +59,13 @@ def _gaps_beside(seen: Seen, chosen: Report | None, was_interrupted: bool) -> It
                 "use the GPU, as torch.cuda.is_available() offers",
                 True,
             )
+        if report.gap is not None and not is_training:
+            yield report.gap
         if not report.is_final:
             who = "a process was killed" if report.stage.is_main_thread else "a thread still ran"
-            text = f"{who} after {len(report.result.rows)} or more steps, and told of no later one"
+            text = (
+                f"{who} after {len(report.evidence.trace)} or more steps, and told of no later one"
+            )
             yield Gap(text, report.is_training and report.stage.is_main_thread and not was_stopped)
     if chosen is not None and (count := len(ranks_of(seen, chosen))) < chosen.world_size:
         yield Gap(f"only {count} of the job's {chosen.world_size} ranks were watched", False)

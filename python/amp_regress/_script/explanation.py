@@ -16,7 +16,7 @@ from amp_regress._script.edits import Edit
 from amp_regress._script.inside.run import gpu_of
 from amp_regress._script.mailbox import Plan
 from amp_regress._script.options import Command
-from amp_regress._script.report import Report, Request, Result
+from amp_regress._script.report import Report, Request
 from amp_regress._script.rerunner import Rerunner
 from amp_regress._script.reruns import Reruns, has_same_start
 
@@ -42,6 +42,8 @@ def _loop_of(command: Command, plan: Plan, report: Report) -> diagnosis.Training
     written, narrow = Settings.unpacked(report.written), report.has_narrow_weights
     loop = core_loop(_name_of(command), written, report.setup, report.remedies, narrow)
     loop.first_step = report.first_step
+    if report.recorded_failure is not None:
+        loop.set_recorded_failure(*report.recorded_failure)
     loop.watch_options = diagnosis.WatchOptions(plan.allow, names_models=True)
     return loop
 
@@ -61,16 +63,16 @@ class Explainer:
         report, rerunner = self._report, self._rerunner
         seen = alone(rerunner.command, rerunner.plan, report)
         steps = self._loop.steps = self._steps_to_rerun(seen)
-        first = Result(report.result.rows[:steps], report.result.error, bool(seen.first_fault))
         request = Request(
             report.stage,
             report.rank,
             steps,
-            first.has_fault,
+            True,
             report.written,
             report.written,
             report.setup,
             report.stepping_scalers,
+            report.is_training,
         )
         with (
             rerunner.with_imports_of(report.process),
@@ -78,11 +80,11 @@ class Explainer:
         ):
             progress("the command as it is")
             again = reruns.repeat()
-            if obstacle := _obstacle(first, again, seen):
+            if obstacle := _obstacle(report.result.trial, again, seen):
                 seen.notes = [*seen.notes, f"nothing was verified, because {obstacle}."]
                 return seen
             notes = []
-            if not has_same_start(first, again):
+            if not has_same_start(report.evidence.trace, again.trace):
                 self._loop.set_divergence_bound(divergence_bound(None))
                 notes.append(
                     "no loss was compared with fp32's, because the script starts from another "
@@ -107,15 +109,15 @@ class Explainer:
 
     def _steps_to_rerun(self, seen: diagnosis.Explanation) -> int:
         """Well past a fault, so that a fix which only puts it off does not pass."""
-        done = len(self._report.result.rows)
+        trace = self._report.evidence.trace
+        done = len(trace)
         if seen.first_fault is None and seen.error is None:
             return done
         failed_at = seen.first_fault.step - self._loop.first_step if seen.first_fault else done
         # A harmless overflow may come long before the one that ends the run.
-        trace = diagnosis.script_trace(self._report.result.rows, None, [])
         failed_at = max(failed_at, trace.first_bad_step() or 0)
         enough = max(DEFAULT_STEPS, 2 * (failed_at + 1), done if seen.error else 0)
-        return min(enough, self._rerunner.plan.steps or enough)
+        return min(enough, max(done, self._rerunner.plan.steps or enough))
 
     def _spellings(self, core: diagnosis.Explanation, reruns: Reruns) -> dict[str, Spelling]:
         def typed(change: str, edit: Edit) -> Spelling:
@@ -139,18 +141,20 @@ class Explainer:
         return spellings
 
 
-def _obstacle(first: Result, again: Result, seen: diagnosis.Explanation) -> str | None:
+def _obstacle(
+    first: diagnosis.Trial, again: diagnosis.Trial, seen: diagnosis.Explanation
+) -> str | None:
     """A fix proves nothing in a rerun that would not have failed without it."""
-    if again.error and not first.error:
-        return f"a rerun of the unchanged script threw {again.error}"
-    sound_again = diagnosis.script_trace(again.rows, again.error, []).is_sound()
-    if (seen.outcome != "healthy" or first.has_fault) and sound_again and not again.has_fault:
+    if again.trace.error and not first.trace.error:
+        return f"a rerun of the unchanged script threw {again.trace.error}"
+    sound_again = again.trace.is_sound()
+    if (seen.outcome != "healthy" or seen.first_fault) and sound_again and not again.has_fault:
         return (
             "a rerun of the unchanged script did not fail. It may be unseeded, or read standard "
             "input"
         )
-    if seen.findings and not (again.finding_marks or first.has_fault or first.error):
+    if seen.findings and not (again.has_findings or first.broke_down):
         return "a rerun of the unchanged script had no finding"
-    if first.rows and not again.rows and not again.error:
+    if first.trace and not again.trace and not again.trace.error:
         return "a rerun of the unchanged script did not train"
     return None

@@ -44,7 +44,9 @@ what is watched:
   A step ends once every optimiser has had its turn, or the loop comes round.
   Without training, each outermost forward pass is a step, and its output only
   has to be finite. --steps ends the whole command once it has trained that
-  far; of forward passes alone, it ends only their process.
+  far; of forward passes alone, it ends only their process. Those may be an
+  evaluation, so it first waits 1,000 more passes for training to begin, or 30
+  seconds if there is no optimiser yet.
 
 how --explain reruns the command:
   Each rerun starts the whole command again, with the same seeds. The first

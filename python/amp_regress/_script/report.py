@@ -1,12 +1,11 @@
 """What a thread that computed tells the check, and what the check asks of it in a rerun."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from amp_regress._core import diagnosis
+from amp_regress._core import checks, diagnosis
 from amp_regress._observe.training_setup import TrainingSetup
-from amp_regress._script.inside.tracer import Row
-from amp_regress._script.mailbox import Ending
+from amp_regress._script.mailbox import Ending, Gap
 
 
 class Stage(NamedTuple):
@@ -35,6 +34,7 @@ class Request:
     """As the first run showed it, without its objects."""
     stepping_scalers: list[bool]
     """For each of the script's scalers, in order of use: whether it steps an optimiser."""
+    is_training: bool
     is_edited: bool = False
     """The source or the command makes the change, and nothing is intercepted."""
     threads: int | None = None
@@ -44,17 +44,19 @@ class Request:
 class Result:
     """As much of a report as a rerun is judged by."""
 
-    rows: list[Row] = field(default_factory=list)
-    error: str | None = None
-    has_fault: bool = False
-    work: list[tuple[str, float, float]] = field(default_factory=list)
+    trial: diagnosis.Trial
     narrow_dtype: str | None = None
     """The 16-bit format that it turned out to use."""
-    finding_marks: list[tuple[str, str]] = field(default_factory=list)
 
-    def trial(self, is_watched: bool) -> diagnosis.Trial:
-        trace = diagnosis.script_trace(self.rows, self.error, [])
-        return diagnosis.Trial(trace, self.has_fault and is_watched, self.work, self.finding_marks)
+    @staticmethod
+    def without_steps(error: str | None) -> "Result":
+        trace = checks.Trace()
+        trace.error = error
+        return Result(diagnosis.Trial(trace))
+
+    @property
+    def error(self) -> str | None:
+        return self.trial.trace.error
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,10 @@ class Report:
     models: dict[str, tuple[str, str]]
     """By name: the class, and the file that has its variable, if any."""
     notes: list[str]
-    reproduced: bool | None
+    gap: Gap | None
+    recorded_failure: tuple[str, int] | None
+    """In words, and the steps up to it."""
+    spike_recurs: bool | None
     replay_obstacle: str | None
     process: Process | None
     """Only in the final report of a first run."""

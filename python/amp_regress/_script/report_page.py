@@ -25,7 +25,7 @@ Point = tuple[int, float]
 
 def report_page(verdict: Verdict) -> str:
     explanation, report = verdict.explanation, verdict.report
-    rows, first_step = (report.result.rows, report.first_step) if report else ([], 0)
+    rows, first_step = (list(report.evidence.trace), report.first_step) if report else ([], 0)
     fault = explanation.first_fault.step if explanation.first_fault else None
     span = first_step, max(first_step + max(len(rows) - 1, 1), fault or 0)
     headroom = [

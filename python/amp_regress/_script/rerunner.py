@@ -81,9 +81,9 @@ class Rerunner:
             reasons += [each.text for each in seen.gaps if each.is_fatal]
             last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
             if not is_over and not reasons:
-                return [Result(error=f"no end after {seconds:.0f} seconds")]
+                return [Result.without_steps(f"no end after {seconds:.0f} seconds")]
             reasons.append(f"the command {ended_with(seen.status)}: {last_line}")
-            return [Result(error=reasons[0] if seen.status or reasons[1:] else None)]
+            return [Result.without_steps(reasons[0] if seen.status or reasons[1:] else None)]
         finally:
             box.remove()
             shutil.rmtree(shared / name, ignore_errors=True)
@@ -95,7 +95,7 @@ class Rerunner:
             reports = [x for x in run.reports() if x.stage == request.stage and x.is_final]
             if is_over or len(reports) >= ranks:
                 return reports
-            if any(each.result.trial(request.is_watched).broke_down for each in reports):
+            if any(each.result.trial.broke_down for each in reports):
                 deadline = min(deadline, time.monotonic() + _SECONDS_FOR_OTHER_RANKS)
             time.sleep(SECONDS_BETWEEN_LOOKS)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from amp_regress._core import diagnosis
+from amp_regress._core import checks, diagnosis
 from amp_regress._rerun.core_loop import can_take
 from amp_regress._rerun.settings import Settings
 from amp_regress._script.edits import Edit, Sources
@@ -60,8 +60,8 @@ class Reruns:
         self._rerunner.is_cancelled.set()
         self._threads.shutdown()
 
-    def repeat(self) -> Result:
-        return self._run(self._as_written)
+    def repeat(self) -> diagnosis.Trial:
+        return self._run(self._as_written).trial
 
     def start_early(self, wanted: Settings, steps: int, watched: bool) -> None:
         """Runs a trial beside the others, for `trial` to pick up."""
@@ -87,22 +87,21 @@ class Reruns:
             self._as_written, wanted=wanted.packed(), steps=steps, is_watched=watched
         )
         if wanted.precision == self._written.precision:
-            return self._run(request).trial(watched)
+            return self._run(request).trial
         # An edit is the better proof of a fix. A control only has to run, and is surer without.
         is_plain = wanted == Settings(self._written.gpu, wanted.precision, "off")
         result = self._edited(request) if is_plain and wanted.precision != "fp32" else None
         result = result or self._run(request)
-        if result.error and not result.rows[1:] and self._as_written.setup.cast_dtype:
+        if result.error and len(result.trial.trace) < 2 and self._as_written.setup.cast_dtype:
             other = self._edited(request) if is_plain and wanted.precision == "fp32" else None
             result = other or self._disguised(request) or result
-        return result.trial(watched)
+        return result.trial
 
     def edit_for_scale(self, scale: float) -> Edit | None:
         """One that gives the script this fixed loss scale, and with which it trains soundly."""
         for edit in self._sources.number_edits(self._written.loss_scale or math.nan, scale):
-            result = self._run(self._as_written, edit)
-            trace = diagnosis.script_trace(result.rows, result.error, [])
-            if trace.is_sound() and not result.has_fault:
+            trial = self._run(self._as_written, edit).trial
+            if trial.trace.is_sound() and not trial.has_fault:
                 return edit
         return None
 
@@ -112,7 +111,7 @@ class Reruns:
         edits = self._sources.precision_edits(self._written.precision, precision)
         for edit in [known] if known else edits:
             result = self._run(request, edit)
-            is_sound = not result.trial(request.is_watched).broke_down
+            is_sound = not result.trial.broke_down
             if is_sound and (result.narrow_dtype or "fp32") == precision:
                 self.edits[precision] = edit
                 return result
@@ -145,15 +144,16 @@ class Reruns:
     def _most_telling(self, request: Request, edit: Edit | None) -> Result:
         results = self._rerunner.run(request, edit, self._ranks, self._seconds)
         # A rank that fails takes the others down with errors of their own.
-        broken = [each for each in results if each.trial(request.is_watched).broke_down]
+        broken = [each for each in results if each.trial.broke_down]
         if broken:
             return min(broken, key=lambda each: each.error is not None)
-        marks = dict.fromkeys(mark for each in results for mark in each.finding_marks)
-        return dataclasses.replace(results[0], finding_marks=list(marks))
+        for other in results[1:]:
+            results[0].trial.add_findings_of(other.trial)
+        return results[0]
 
 
-def has_same_start(first: Result, again: Result) -> bool:
-    if not first.rows or not again.rows:
-        return not first.rows and not again.rows
-    a, b = first.rows[0].loss, again.rows[0].loss
+def has_same_start(first: checks.Trace, again: checks.Trace) -> bool:
+    if not first or not again:
+        return not first and not again
+    a, b = first[0].loss, again[0].loss
     return math.isclose(a, b, rel_tol=_REPEATS_WITHIN) or not (math.isfinite(a) or math.isfinite(b))

@@ -112,3 +112,11 @@ def test_in_this_process(tmp_path, bug, way):
         assert answer.ok
     else:
         expect(json.loads(answer.to_json()), bug)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_script(project, bug):
+    project.write("train.py", SOURCE)
+    answer = project.run(f"--explain train.py {bug}", 1).answer
+    expect(answer, bug)
+    assert answer["fixes"]

@@ -9,21 +9,22 @@ import torch
 from loops import Squaring, labelled, mlp, training
 
 import amp_regress
-from amp_regress._core import diagnosis
+from amp_regress._core import checks, diagnosis
 
 
 def evidence_of(model, steps=2, **options):
     with amp_regress.emulate("a100"):
-        loop, watch, rows = training(model, **options), diagnosis.Watch(), []
+        loop, watch, trace = training(model, **options), diagnosis.Watch(), checks.Trace()
         for number, batch in enumerate(labelled(steps)):
             watch.begin_step(number)
             scale = loop.scaler.get_scale()
             watch.set_loss_scale(scale, True)
             loss = loop.step(batch).item()
             skipped = loop.scaler.get_scale() < scale
-            rows.append((loss, math.inf if skipped else 1, scale, skipped, not skipped))
+            norm = math.inf if skipped else 1
+            trace.add_step(loss, norm, norm, scale, skipped, not skipped)
         watch.stop()
-    return diagnosis.Evidence(watch, diagnosis.script_trace(rows, None, []), {})
+    return diagnosis.Evidence(watch, trace, {})
 
 
 def explained(evidence, **members):
@@ -96,7 +97,7 @@ def test_the_process_with_the_most_to_say_is_chosen(runs):
 def test_evidence_survives_pickling(runs):
     for evidence in runs.values():
         assert explained(pickle.loads(pickle.dumps(evidence))).json() == explained(evidence).json()
-    trial = pickle.loads(pickle.dumps(diagnosis.Trial(runs["overflow"].trace, True, [], [])))
+    trial = pickle.loads(pickle.dumps(diagnosis.Trial(runs["overflow"].trace)))
     assert trial.broke_down
     assert math.isnan(trial.trace[0].loss)
     error = pickle.loads(pickle.dumps(ERROR))

@@ -54,6 +54,14 @@ for i in range(5):
     model.zero_grad(); model(x).mean().backward()
     for p in model.parameters(): p.data -= 0.1 * p.grad
 """,
+    "updates by hand beside an idle optimiser": """
+optimizer = adam(model)
+for i in range(10):
+    model(x).mean().backward()
+    if i % 2:
+        for p in model.parameters(): p.data = p.data - 0.1 * p.grad
+        optimizer.zero_grad()
+""",
     "bare tensors": """
 w = torch.ones(4, requires_grad=True)
 for i in range(5):
@@ -89,6 +97,35 @@ def test_an_evaluation_does_not_use_up_the_steps_of_training(project):
     evaluation = "with torch.no_grad(): [net(torch.ones(8)) for _ in range(20)]\n"
     project.write("train.py", TRAINING.replace("optimizer = ", evaluation + "optimizer = "))
     assert project.run("--steps 9 train.py 2000", 1).answer["first_fault"]["step"] == 7
+
+
+def test_training_is_waited_for_whatever_it_is_called(project):
+    project.write("fitting.py", TRAINING)
+    evaluation = "with torch.no_grad(): [nn.Linear(8, 1).cuda()(x) for _ in range(9)]\n"
+    source = HEAD + "x = torch.ones(8).cuda()\n" + evaluation + "import fitting"
+    project.write("train.py", source)
+    assert project.run("--steps 8 train.py 2000", 1).answer["first_fault"]["step"] == 7
+
+
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_endless_forward_passes_are_ended_and_said(project, has_optimizer):
+    source = "adam(model)\n" * has_optimizer + "with torch.no_grad():\n    while True: model(x)"
+    project.write("serve.py", HEAD + SET_UP + source)
+    answer = project.run("--steps 3 serve.py", 2 * has_optimizer).answer
+    assert "--steps ended the script" in (answer["unseen"] or answer["not_checked"][0])
+    assert answer["steps"] == 3
+
+
+def test_lost_updates_by_hand_are_found_beside_an_idle_optimiser(project):
+    loop = """
+optimizer = adam(model.bfloat16())
+for i in range(5):
+    optimizer.zero_grad(); model(x.bfloat16()).mean().backward()
+    for p in model.parameters(): p.data -= 1e-6 * p.grad
+"""
+    project.write("train.py", HEAD + SET_UP + loop)
+    answer = project.run("train.py", 1).answer
+    assert (answer["steps"], answer["findings"][0]["kind"]) == (5, "lost_updates")
 
 
 def test_a_module_is_named_by_the_outermost_that_holds_it(project):

@@ -22,7 +22,7 @@ from amp_regress._script.inside.reporting import process_around, report_of
 from amp_regress._script.inside.run import Change, ScriptRun, gpu_of
 from amp_regress._script.inside.trial import Changes
 from amp_regress._script.mailbox import Ending, Gap, Mailbox, Plan
-from amp_regress._script.report import Report, Request, Result, Stage
+from amp_regress._script.report import Report, Request, Stage
 
 # A process may be killed at any moment, so it reports as it goes, in this share of its time.
 _SHARE_OF_TIME_FOR_REPORTS = 0.005
@@ -47,7 +47,12 @@ class FollowedThread(Listener):
         self._replay = replay = ScriptReplay(plan.recording) if plan.recording else None
         wanted = self._request and Settings.unpacked(self._request.wanted)
         rank, world_size = _rank()
-        options = diagnosis.WatchOptions(plan.allow, True, rank if world_size > 1 else None)
+        options = diagnosis.WatchOptions(
+            plan.allow,
+            True,
+            rank if world_size > 1 else None,
+            samples_ops=bool(wanted and wanted.samples_ops),
+        )
         limit = plan.steps or (replay.steps if replay else None)
         gpu = wanted.gpu if wanted else gpu_of(plan.profile)
         run = self._run = ScriptRun(gpu, options, limit, replay).__enter__()
@@ -71,7 +76,7 @@ class FollowedThread(Listener):
             return False
         is_main = threading.current_thread() is threading.main_thread()
         has_fault = is_main and self._run.watch.first_fault() is not None
-        return self._has_begun or self._run.has_products or has_fault
+        return self._has_begun or self._run.watch.has_products() or has_fault
 
     @property
     def is_inside_a_step(self) -> bool:
@@ -118,6 +123,7 @@ class FollowedThread(Listener):
         self._stage, self._next_report, self._told_of_fault = None, 0.0, False
         if self._request is not None and self._is_on_trial:
             self._run.steps.limit = self._request.steps
+            self._run.steps.training_follows = self._request.is_training
         self._report_news()
 
     @property
@@ -134,8 +140,8 @@ class FollowedThread(Listener):
             self._report_news()
             return
         has_fault = request.is_watched and run.watch.first_fault() is not None
-        is_bad = has_fault or Result(run.tracer.rows[-1:]).trial(False).broke_down
-        is_long_enough = run.steps.is_training and len(run.tracer.rows) >= request.steps
+        is_bad = has_fault or run.tracer.trace.has_broken_down()
+        is_long_enough = run.steps.is_training and run.steps.count >= request.steps
         if is_long_enough or (is_bad and (run.steps.is_training or not run.steps.optimizers)):
             self._at_limit(self)
 
@@ -153,7 +159,7 @@ class FollowedThread(Listener):
         if has_fault != self._told_of_fault or (began := time.monotonic()) >= self._next_report:
             began, self._told_of_fault = time.monotonic(), has_fault
             self._report(None, False)
-            is_early = len(self._run.tracer.rows) < 3 and self._run.steps.is_training
+            is_early = self._run.steps.count < 3 and self._run.steps.is_training
             pause = 0 if is_early else (time.monotonic() - began) / _SHARE_OF_TIME_FOR_REPORTS
             self._next_report = began + pause
 
@@ -166,6 +172,7 @@ class FollowedThread(Listener):
             self._recorder.notes if self._recorder else [],
             (self._own_stage(), *_rank()),
             (self.is_finished, reached_limit),
+            self._request is None or self._request.is_watched,
             process_around(self._environment) if is_asked else None,
         )
         self._mailbox.post("reports", self._name, report)

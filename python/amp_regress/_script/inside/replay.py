@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from amp_regress._core import diagnosis
 from amp_regress._observe.events import Call, Listener, UnobservedScaler, Update
 from amp_regress._recording.automatic import ModelCalls
 from amp_regress._recording.files import INDEX, RecordingError
@@ -48,28 +47,23 @@ class ScriptReplay(Listener):
         use = "called its model" if self._replaces_calls else "drew a batch from a DataLoader"
         return f"{self._recording.path} was not replayed: the script never {use} for training"
 
-    def reproduced(self, explanation: diagnosis.Explanation) -> bool:
-        if self._point is not None and self._point.spike and self._spike:
-            peak = self._spike.peak
-            return peak is not None and self._point.spike.figures.recurs(peak)
-        fault = explanation.first_fault
-        if fault is not None and not fault.swallowed:
-            return fault.step < self.first_step + self.steps
-        return explanation.outcome not in ("healthy", "error")
+    @property
+    def recorded_failure(self) -> tuple[str, int] | None:
+        return (self._point.failure, self.steps) if self._point and self._point.is_failure else None
 
-    def notes(self, explanation: diagnosis.Explanation) -> list[str]:
-        point = self._point
-        if point is None:
-            return []
-        notes = list(point.notes)
-        if point.spike and self._spike:
-            notes.insert(0, spike_note(point.spike, self._spike.peak))
-        elif point.is_failure and not self.reproduced(explanation):
-            notes.insert(0, f"the failure did not reproduce: the recording shows {point.failure}.")
-            if self._replaces_calls:
-                notes.append(
-                    "Only the model's arguments were recorded, and no other input of the loss."
-                )
+    @property
+    def spike_recurs(self) -> bool | None:
+        return self._spike.recurs if self._spike else None
+
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self._point.notes) if self._point else []
+        if self._point and self._point.spike and self._spike:
+            notes.insert(0, spike_note(self._point.spike, self._spike.peak))
+        if self._replaces_calls:
+            notes.append(
+                "only the model's arguments were recorded, and no other input of the loss."
+            )
         return notes
 
     def replace_batch(self, batch: Any) -> Any:

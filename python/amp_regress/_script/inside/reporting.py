@@ -13,11 +13,11 @@ from amp_regress._core import Gpu, checks, diagnosis, real_gpu
 from amp_regress._observe.model import device_of
 from amp_regress._observe.source_lines import owner_of
 from amp_regress._observe.training_setup import NARROW_NAMES
-from amp_regress._rerun.core_loop import core_loop
 from amp_regress._rerun.settings import is_real, remedies_for, settings_of
 from amp_regress._script.inside.replay import ScriptReplay
 from amp_regress._script.inside.run import ScriptRun
-from amp_regress._script.mailbox import Ending
+from amp_regress._script.inside.steps import ScriptSteps
+from amp_regress._script.mailbox import Ending, Gap
 from amp_regress._script.report import Process, Report, Result, Stage
 from amp_regress._torch.tensors import without_modes
 
@@ -45,25 +45,21 @@ def report_of(
     notes: list[str],
     place: tuple[Stage, int, int],
     progress: tuple[bool, bool],
+    is_watched: bool,
     process: Process | None,
 ) -> Report:
     """`place` has the rank and the world size; `progress` is `is_final` and `reached_limit`."""
-    setup, watch, rows = run.setup, run.watch, run.tracer.rows
+    setup, watch = run.setup, run.watch
     setup.note_products(watch)
-    error = f"{ending.type}: {ending.text}" if ending else None
-    evidence = diagnosis.Evidence(watch, run.trace(error), run.state())
+    trace = run.trace(f"{ending.type}: {ending.text}" if ending else None)
+    evidence = diagnosis.Evidence(watch, trace, run.state())
     evidence.nonfinite_state = run.nonfinite_state
     gpu = run.gpu if run.gpu.emulated else _gpu_used(run)
     written = settings_of(setup, gpu, run.tracer.fixed_scale or 1)
     bare = dataclasses.replace(setup, optimizers=[], scalers=[], stepping_scalers=[])
     bare.overflows_at_fixed_scale = written.scaler == "static" and not all(
-        math.isfinite(row.grad_norm) for row in rows
+        math.isfinite(row.grad_norm) for row in trace
     )
-    reproduced = None
-    if replay is not None:
-        seen = core_loop("replay", written, setup, [], False).without_reruns(evidence)
-        reproduced, notes = replay.reproduced(seen), replay.notes(seen) + notes
-    has_fault = watch.first_fault() is not None
     narrow = NARROW_NAMES[setup.narrow_dtype] if setup.narrow_dtype else None
     return Report(
         stage=place[0],
@@ -73,7 +69,7 @@ def report_of(
         time_ns=ending.time_ns if ending else time.time_ns(),
         is_final=progress[0],
         reached_limit=progress[1],
-        result=Result(rows, error, has_fault, watch.work(), narrow, watch.finding_marks()),
+        result=Result(diagnosis.Trial(trace, watch if is_watched else None), narrow),
         evidence=evidence,
         ending=ending,
         written=written.packed(),
@@ -88,11 +84,22 @@ def report_of(
             name: (type(root).__name__, run.models.files.get(name, ""))
             for name, root in run.models.roots.items()
         },
-        notes=notes,
-        reproduced=reproduced,
+        notes=[*(replay.notes if replay else []), *notes],
+        gap=_gap_in(run.steps),
+        recorded_failure=replay.recorded_failure if replay else None,
+        spike_recurs=replay.spike_recurs if replay else None,
         replay_obstacle=replay.obstacle if replay else None,
         process=process,
     )
+
+
+def _gap_in(steps: ScriptSteps) -> Gap | None:
+    if steps.is_training or not steps.was_stopped_waiting:
+        return None
+    passes = f"--steps ended the script after {steps.count} forward passes"
+    if steps.optimizers:
+        return Gap(f"{passes}, before its optimiser took a step; shorten its evaluation", True)
+    return Gap(f"{passes}, so any training that follows them was not seen", False)
 
 
 def process_around(environment: dict[str, str]) -> Process:

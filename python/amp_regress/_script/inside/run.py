@@ -19,7 +19,7 @@ from amp_regress._observe.training_setup import NARROW_NAMES, SetupListener, Tra
 from amp_regress._script.inside.models import Models
 from amp_regress._script.inside.replay import ScriptReplay
 from amp_regress._script.inside.steps import ScriptSteps
-from amp_regress._script.inside.tracer import Tracer
+from amp_regress._script.inside.tracer import ScriptTracer
 from amp_regress._torch.compiler import eager_compile
 
 Change = contextlib.AbstractContextManager[object]
@@ -66,7 +66,7 @@ class ScriptRun(Listener):
             self.watch = diagnosis.Watch(self._options)
             stack.callback(self.watch.stop)
             self.watch.begin_step(self.steps.first_step)
-            self.tracer = Tracer(self.watch, self.models, self.steps, self.setup)
+            self.tracer = ScriptTracer(self.watch, self.models.view, self.steps, self.setup)
             self._stack = stack.pop_all()
         return self
 
@@ -94,10 +94,6 @@ class ScriptRun(Listener):
         self.watch.stop()
 
     @property
-    def has_products(self) -> bool:
-        return any(work > 0 for _, work, _ in self.watch.work())
-
-    @property
     def unemulated_ops(self) -> list[str]:
         return self._emulation.unemulated_ops if self._emulation else []
 
@@ -106,7 +102,9 @@ class ScriptRun(Listener):
         return any(each.dtype in NARROW_NAMES for each in self.models.view.parameters().values())
 
     def trace(self, error: str | None) -> checks.Trace:
-        return diagnosis.script_trace(self.tracer.rows, error, self.unemulated_ops)
+        trace = self.tracer.trace
+        trace.error, trace.unemulated_ops = error, self.unemulated_ops
+        return trace
 
     def state(self) -> dict[str, torch.Tensor]:
         return self.models.view.state(self._state_sizes)
@@ -147,11 +145,14 @@ class ScriptRun(Listener):
         """An evaluation after training is watched, and is no step."""
         steps = self.steps
         if steps.is_training:
-            if steps.updated or (steps.has_gradients and (not steps.optimizers or not steps.count)):
+            if steps.updated or (
+                steps.has_gradients
+                and (not (steps.optimizers and steps.count) or self.watch.has_updated_weights())
+            ):
                 steps.end()
         elif is_cut_short and steps.optimizers and steps.count == 0:
             pass  # It failed in the forward pass of its first step.
         elif steps.has_begun or (
-            not steps.count and (self.has_products or self.watch.first_fault())
+            not steps.count and (self.watch.has_products() or self.watch.first_fault())
         ):
             steps.end()

@@ -1,8 +1,7 @@
 """When a step ends, in a script whose loop we know nothing about."""
 
 import inspect
-import linecache
-import re
+import time
 import traceback
 from collections.abc import Callable
 
@@ -11,14 +10,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from amp_regress._observe.events import Call
-from amp_regress._observe.source_lines import OWN_FOLDER, users_frames
+from amp_regress._observe.source_lines import OWN_FOLDER
 from amp_regress._observe.steps import Steps
 from amp_regress._script.inside.models import Models
 from amp_regress._torch.modes import is_tracing
 
-_TRAINING_WORDS = re.compile(r"backward\(|\.fit\(|train\w*\(|\boptim")
-# An evaluation ahead of training may be this much longer than --steps.
-_FORWARD_PASSES_AHEAD_OF_TRAINING = 1000
+# Nothing tells an evaluation ahead of training from inference, so a script gets this much more than
+# --steps to begin its training. The seconds do not count once it has built an optimiser.
+_MORE_FORWARD_PASSES, _MORE_SECONDS = 1000, 30
 
 
 class ScriptSteps(Steps):
@@ -42,11 +41,21 @@ class ScriptSteps(Steps):
         self.on_restart: Callable[[], None] = lambda: None
         self.was_given_up: Callable[[], bool] = lambda: False
         """Whether the loop has dropped the step under way over a non-finite value."""
+        self.has_updated_weights: Callable[[], bool] = lambda: False
+        self.training_follows: bool | None = None
+        """A rerun knows it from the first run."""
+        self.was_stopped_waiting = False
+        """The limit has ended the forward passes, and training might still have followed."""
+        self._deadline: float | None = None
         self.limit = limit
         self.on_limit: Callable[[], None] = lambda: None
         self._models = models
         self._places: set[object] = set()
-        self._has_graph = False
+        self._has_graph = self._has_had_update = False
+
+    @property
+    def is_past_limit(self) -> bool:
+        return self.limit is not None and self.count > self.limit
 
     def note_new_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizers.append(optimizer)
@@ -72,13 +81,14 @@ class ScriptSteps(Steps):
         self._begin_training()
         self.has_gradients = True
 
-    def note_update(self, optimizer: Optimizer) -> bool:
+    def note_update(self, optimizer: Optimizer) -> None:
         if optimizer in self.updated and not self._is_complete:
             self.end()
         if optimizer not in self.optimizers:  # It was copied or unpickled.
             self.optimizers.append(optimizer)
         self._begin_training()
-        return super().note_update(optimizer)
+        self._has_had_update = True
+        super().note_update(optimizer)
 
     def end_after_backward(self) -> None:
         """For a loop of bare tensors, in which nothing else marks a step."""
@@ -93,20 +103,19 @@ class ScriptSteps(Steps):
         self._places.clear()
 
     def _go_round(self) -> None:
-        if len(self.optimizers) == 1 and not self.updated and self.count > 0:
+        is_by_hand = self.has_gradients and (not self.optimizers or self.has_updated_weights())
+        is_done = bool(self.updated) or is_by_hand
+        if len(self.optimizers) == 1 and not is_done and self._has_had_update:
             if self.has_gradients and self.was_given_up():
                 self.end()
             return
-        is_done = bool(self.updated) or (self.has_gradients and not self.optimizers)
         if (place := _place()) in self._places and (is_done or self.was_given_up()):
             self.end()
         self._places.add(place)
 
     def _begin_inference(self) -> None:
         has_graph = torch.is_grad_enabled()
-        may_train = self._has_graph and (
-            bool(self.optimizers) or (_place() not in self._places and _training_follows())
-        )
+        may_train = self._has_graph and (bool(self.optimizers) or _place() not in self._places)
         if self.has_begun and not may_train:
             self.end()
         if has_graph and self.optimizers and self.count > 0:
@@ -123,16 +132,21 @@ class ScriptSteps(Steps):
         self.has_begun = True
 
     def _restart(self) -> None:
-        self.count = 0
+        self.count, self._deadline = 0, None
         self.on_restart()
 
     def _stop_at_limit(self) -> None:
         """Ahead of the next step, so that the script finishes the last one, and logs it."""
         if self.limit is None or self.count < self.limit:
             return
-        is_overdue = self.count >= self.limit + _FORWARD_PASSES_AHEAD_OF_TRAINING
-        if self.is_training or is_overdue or not (self.optimizers or _training_follows()):
+        if self.is_training or self.training_follows is False:
             self.on_limit()
+        elif self.training_follows is None:
+            self._deadline = self._deadline or time.monotonic() + _MORE_SECONDS
+            is_late = time.monotonic() > self._deadline and not self.optimizers
+            if is_late or self.count >= self.limit + _MORE_FORWARD_PASSES:
+                self.was_stopped_waiting = True
+                self.on_limit()
 
 
 def _place() -> object:
@@ -140,13 +154,3 @@ def _place() -> object:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     theirs = (frame for frame in frames if not frame.f_code.co_filename.startswith(OWN_FOLDER))
     return tuple((id(frame.f_code), frame.f_lasti) for frame in theirs)
-
-
-def _training_follows() -> bool:
-    """Whether any of the user's functions that are running speaks of training further down."""
-    for frame in users_frames():
-        last = max(line or 0 for *_, line in frame.f_code.co_lines())
-        lines = linecache.getlines(frame.f_code.co_filename)[frame.f_lineno : last]
-        if any(_TRAINING_WORDS.search(line.partition("#")[0]) for line in lines):
-            return True
-    return False
