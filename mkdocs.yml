@@ -46,6 +46,7 @@ nav:
       - explanation/gradient_check.md
       - explanation/emulation.md
       - explanation/private_copies.md
+      - explanation/kernels.md
       - explanation/goldens.md
       - explanation/performance.md
       - architecture.md

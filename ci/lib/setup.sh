@@ -42,7 +42,7 @@ set_up_python() {
   fi
   local prefix=${PYTHON%/bin/python}
   provision "$prefix/.from-pip-recipe" "$(read_list "$REQUIREMENTS/test_from_pip.txt")" \
-    pip_install "$prefix" "torchao" "$REQUIREMENTS/test_from_pip.txt"
+    pip_install "$prefix" "torchao and Triton" "$REQUIREMENTS/test_from_pip.txt"
 }
 
 # Adds MkDocs and Griffe to the tests' Python.

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "harness/dispatch/fallback_takeover.h"
+#include "harness/dispatch/kernel_body.h"
 #include "harness/dispatch/subclasses.h"
 
 #if __has_include(<c10/core/impl/FakeTensorModeTLS.h>)
@@ -80,7 +81,9 @@ void on_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   constexpr c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, hook_key);
   const OpCall call{op, keys & below, *stack};
   if (keys.has(c10::DispatchKey::Python)) return hand_to_python(call);
-  if (depth == 0 && innermost_observer != nullptr && views_or_copies(op)) return call.run();
+  if (depth == 0 && innermost_observer != nullptr && (views_or_copies(op) || is_seen_inside(op))) {
+    return call.run();
+  }
   if (depth == 0 && innermost_observer != nullptr) innermost_observer->notify_before(call);
   {
     ++depth;

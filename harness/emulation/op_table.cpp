@@ -12,6 +12,7 @@
 #include "harness/dispatch/tensor_elements.h"
 #include "harness/emulation/emulation.h"
 #include "harness/emulation/ops/attention.h"
+#include "harness/emulation/ops/block_product.h"
 #include "harness/emulation/ops/convolution.h"
 #include "harness/emulation/ops/fp8/fp8_kernels.h"
 #include "harness/emulation/ops/fused_attention.h"
@@ -179,8 +180,8 @@ CudaKernel only_kernel_of(const c10::OperatorHandle& op) {
 
 CudaKernel choose_cuda_kernel(const c10::OperatorHandle& op) {
   const CudaKernel kernel = kernel_in(
-      {&attention_kernels(), &fp8_kernels(), &group_norm_kernels(), &indexed_sum_kernels(),
-       &pointwise_kernels(), &recurrent_layer_kernels(), &scan_kernels()},
+      {&attention_kernels(), &block_product_kernels(), &fp8_kernels(), &group_norm_kernels(),
+       &indexed_sum_kernels(), &pointwise_kernels(), &recurrent_layer_kernels(), &scan_kernels()},
       op);
   return kernel != nullptr ? kernel : random_kernel(op);
 }

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "harness/dispatch/kernel_body.h"
+
 namespace py = pybind11;
 
 namespace amp_regress {
@@ -58,7 +60,8 @@ CallSite current_call_site() {
     if (is_first || owner == Owner::user) {
       (is_first ? site.source : site.caller) = SourceLine{file, PyFrame_GetLineNumber(frame)};
     }
-    if (owner == Owner::user) break;
+    // The line of the user's own kernel goes with the line that launched it.
+    if (owner == Owner::user && !(is_first && KernelBody::current().is_running)) break;
     held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
   return site;

@@ -9,6 +9,7 @@
 #include <iterator>
 
 #include "harness/diagnosis/observed/tensor_facts.h"
+#include "harness/dispatch/kernel_body.h"
 #include "harness/dispatch/tensor_elements.h"
 
 namespace amp_regress {
@@ -88,7 +89,13 @@ CallSite SiteTracker::code() const {
     const std::uint64_t number = torch::autograd::get_current_node()->sequence_nr();
     const auto maker = std::ranges::upper_bound(code_history_, number, {},
                                                 [](const auto& entry) { return entry.first; });
-    if (maker != code_history_.end() && !maker->second.source.file.empty()) return maker->second;
+    if (maker != code_history_.end() && !maker->second.source.file.empty()) {
+      const CallSite& forward = maker->second;
+      if (!KernelBody::current().is_running) return forward;
+      // A kernel of the backward pass has lines of its own.
+      return {source_reader().current().source,
+              forward.caller.file.empty() ? forward.source : forward.caller};
+    }
   }
   return source_reader().current();
 }

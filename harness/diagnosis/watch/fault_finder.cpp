@@ -140,7 +140,7 @@ FaultFinder::OriginPointer FaultFinder::origin_of(const ObservedOp& op, const Op
   return new_origin(std::move(fault), is_mask);
 }
 
-void FaultFinder::follow(const ObservedOp& op, const Operand& output, const OriginPointer& origin) {
+void FaultFinder::carry(const ObservedOp& op, const Operand& output, const OriginPointer& origin) {
   if (carriers_.size() >= sweep_at_) {
     std::erase_if(carriers_, [](const auto& entry) { return entry.second.memory.expired(); });
     sweep_at_ = 2 * carriers_.size() + 64;
@@ -148,6 +148,10 @@ void FaultFinder::follow(const ObservedOp& op, const Operand& output, const Orig
   carriers_.insert_or_assign(
       storage_key(output.tensor),
       Carrier{output.tensor.storage().getWeakStorageImpl(), origin, op.is_collective()});
+}
+
+void FaultFinder::follow(const ObservedOp& op, const Operand& output, const OriginPointer& origin) {
+  carry(op, output, origin);
   // One use may swallow an infinity while another turns it into NaN.
   if (sites_.phase() == Phase::forward && is_overflow(origin->fault) && output.range().nans > 0) {
     origin->fault.swallowed_by.reset();
@@ -198,6 +202,14 @@ void FaultFinder::note(const ObservedOp& op) {
       carriers_.erase(storage_key(output.tensor));
     }
   }
+}
+
+bool FaultFinder::pass_on(const ObservedOp& op) {
+  if (first_fault_ || std::ranges::none_of(op.outputs(), is_nonfinite)) return false;
+  if (const OriginPointer origin = carried_by_inputs(op)) {
+    for (const Operand& output : op.outputs()) carry(op, output, origin);
+  }
+  return true;
 }
 
 FaultFinder::Suspects FaultFinder::suspects() const {

@@ -25,6 +25,10 @@ class FaultFinder {
 
   void note(const ObservedOp& op);
 
+  /// For a provisional op of a kernel: its outputs carry what its inputs did, and nothing is
+  /// judged. Returns whether any is non-finite.
+  bool pass_on(const ObservedOp& op);
+
   /// Call ahead of the scaler's own end_step.
   void end_step();
 
@@ -74,6 +78,7 @@ class FaultFinder {
   OriginPointer origin_of(const ObservedOp& op, const Operand& output, OriginPointer inherited);
   /// `op` read the origin's values; `ends_here` if all of its own are finite.
   void note_use(const ObservedOp& op, const OriginPointer& origin, bool ends_here);
+  void carry(const ObservedOp& op, const Operand& output, const OriginPointer& origin);
   void follow(const ObservedOp& op, const Operand& output, const OriginPointer& origin);
   [[nodiscard]] Suspects suspects() const;
 

@@ -8,6 +8,7 @@
 
 #include "harness/diagnosis/observed/tensor_facts.h"
 #include "harness/diagnosis/watch/observations.h"
+#include "harness/dispatch/kernel_body.h"
 
 namespace amp_regress {
 
@@ -36,7 +37,9 @@ void Watch::Observations::note(const OpCall& call) {
     scaler.note_scale_update();
     return end_scalers_step();
   }
-  if (postponed_ && postponed_->has_to_wait(op)) {
+  if (KernelBody& body = KernelBody::current(); body.is_provisional) {
+    body.saw_nonfinite = faults.pass_on(op) || body.saw_nonfinite;
+  } else if (postponed_ && postponed_->has_to_wait(op)) {
     postponed_->add(op, sites.moment());
     if (postponed_->is_full()) catch_up();
   } else {

@@ -106,12 +106,14 @@ at::Tensor rounded_product(const at::Tensor& a, const at::Tensor& b, const at::T
 
 }  // namespace
 
-at::Tensor batched_product(const Arithmetic& arithmetic, const at::Tensor& a, const at::Tensor& b) {
+at::Tensor batched_product(const Arithmetic& arithmetic, const at::Tensor& a, const at::Tensor& b,
+                           const at::Tensor& start) {
   at::Tensor sums = at::empty({a.size(0), a.size(1), b.size(2)}, a.options().dtype(at::kFloat));
-  if (a.size(2) == 0) return sums.zero_();
+  if (start.defined()) sums.copy_(start);
+  if (a.size(2) == 0) return start.defined() ? sums : sums.zero_();
   auto* const data = sums.mutable_data_ptr<float>();
   for_each_pair(a, b, [&](const MatrixView& left, const MatrixView& right, std::int64_t first) {
-    matmul(arithmetic, left, right, data + first);
+    matmul(arithmetic, left, right, data + first, start.defined() ? Start::output : Start::zero);
   });
   return sums;
 }

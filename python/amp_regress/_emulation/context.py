@@ -23,6 +23,8 @@ from amp_regress._emulation import (  # noqa: F401
     serialization,
     streams,
     tensor_types,
+    triton_kernels,
+    triton_ops,
     unsupported,
 )
 from amp_regress._emulation.thread import patched_for, patches

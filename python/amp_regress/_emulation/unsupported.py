@@ -22,7 +22,7 @@ refuse_driver_call = _refuse(
     "The traceback shows the call."
 )
 _refuse_kernel = _refuse(
-    "emulate() cannot run custom CUDA or Triton kernels. "
+    "emulate() cannot run custom CUDA kernels. "
     "Use the same computation in PyTorch's own ops, or a real GPU."
 )
 _refuse_graph = _refuse("emulate() cannot capture CUDA graphs. Run the step eagerly.")
@@ -56,7 +56,5 @@ patches.replace(
     CUDAGraph=_refuse_graph,
 )
 patches.replace("torch.cuda.jiterator._JittedFunction", __call__=_refuse_kernel)
-patches.replace("triton.runtime.jit.JITFunction", run=_refuse_kernel)
-patches.replace("triton.runtime.autotuner.Autotuner", run=_refuse_kernel)
 _FAKE_MODE = target("torch._subclasses.fake_tensor.CppFakeTensorMode.__enter__", since="2.16")
 patches.wrap(_FAKE_MODE)(_refuse_fake_mode)

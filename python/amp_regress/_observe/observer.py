@@ -19,7 +19,9 @@ from amp_regress._observe.look_ahead import LookAhead
 from amp_regress._observe.model import ModelView, innermost
 from amp_regress._observe.optimizer_hooks import in_this_thread
 from amp_regress._observe.other_models import OtherModels
+from amp_regress._observe.real_kernels import checked_launches
 from amp_regress._observe.steps import Steps
+from amp_regress._observe.watch_feed import ModuleFeed
 from amp_regress._torch.patches import Target, target
 from amp_regress._torch.scalers import scale_of, take_scale_back
 
@@ -65,6 +67,7 @@ class Observer:
         self._view = view or ModelView()
         self._other_models = OtherModels(self._view)
         self._any_thread = any_thread
+        self._feeds_a_watch = any(isinstance(each, ModuleFeed) for each in listeners)
         self._handlers = {
             event: [
                 getattr(listener, event)
@@ -101,6 +104,8 @@ class Observer:
                     hooks.enter_context(self._wrapped(patched, wrapper))
             hooks.enter_context(self._wrapped(_SCALER_STEP, self._scaler_step))
             hooks.enter_context(self._wrapped(_SCALER_UPDATE, self._scaler_update))
+            if self._feeds_a_watch:
+                hooks.enter_context(checked_launches())
             if self._any_thread:
                 for optimizer in self.steps.optimizers:
                     hooks.enter_context(optimizer.register_step_pre_hook(self._before_optimizer))

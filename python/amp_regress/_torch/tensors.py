@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -14,6 +15,17 @@ without_modes: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.
 def plain_tensors() -> Iterator[None]:
     """Outside autograd, and with tensors on their real devices: an emulation calls them "cuda"."""
     with without_modes(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def as_device_code() -> Iterator[None]:
+    """For the ops that stand for a kernel's body: no mode, autocast or autograd sees those."""
+    private: Any = torch._C
+    keys = private.DispatchKey
+    # PyTorch's own guard against dispatch modes would switch the op hook off too.
+    modes = private.DispatchKeySet(keys.Python).add(keys.PythonTLSSnapshot)
+    with plain_tensors(), private._ExcludeDispatchKeyGuard(modes), private._DisableAutocast():
         yield
 
 

@@ -122,14 +122,3 @@ def test_what_needs_cuda_itself_stops():
             torch.cuda.cudart().cudaHostRegister(0, 0, 0)
         with pytest.raises(UnsupportedError, match="needs CUDA itself"):
             torch.cuda.current_blas_handle()
-
-
-def test_a_triton_kernel_stops():
-    triton = pytest.importorskip("triton", reason="only PyTorch's CUDA builds bring it")
-
-    @triton.jit
-    def kernel(pointer):
-        pass
-
-    with emulate("a100"), pytest.raises(UnsupportedError, match="Triton"):
-        kernel[(1,)](torch.ones(1, device="cuda"))
