@@ -19,7 +19,7 @@ namespace amp_regress::sandbox {
 template <typename... Arguments>
 long kernel_call(long call, Arguments... arguments) {
   // A C cast takes numbers, pointers and nullptr alike.
-  const std::array<long, 6> words{(long)arguments...};  // NOLINT(*-casting, *-cstyle-cast)
+  const std::array<long, 6> words{(long)arguments...};  // NOLINT(*-c-style-cast)
   long result = call;
   __asm__ volatile("mov %4, %%r10; mov %5, %%r8; mov %6, %%r9; syscall"
                    : "+a"(result)

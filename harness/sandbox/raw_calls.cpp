@@ -29,7 +29,7 @@ struct Word {
 
   template <typename Type>
   operator Type() const {  // NOLINT(*-explicit-*)
-    return (Type)value;    // NOLINT(*-casting, *-cstyle-cast, *-no-int-to-ptr)
+    return (Type)value;    // NOLINT(*-c-style-cast, *-no-int-to-ptr)
   }
 };
 

@@ -96,6 +96,13 @@ Redirected for_writing(const Place& place, int flags) {
   return own_entry(place, truncates ? Contents::discard : Contents::keep);
 }
 
+Redirected for_new_file(const Place& place, int flags) {
+  Redirected file = own_name(place);
+  if (file.error() == 0)
+    announce(place.seen, (flags & O_EXCL) != 0 ? Change::creation : Change::write);
+  return file;
+}
+
 Redirected for_removing_folder(const Place& place) {
   if (place.ends_in_dots) return refuse(EINVAL);
   if (place.type != S_IFDIR) return refuse(ENOTDIR);
@@ -134,6 +141,11 @@ int prepare_rename(const Place& from, const Place& to, unsigned flags) {
   return to.type == S_IFDIR ? own_entry(to).error() : 0;
 }
 
+Loss loss_for(Use use) {
+  if (use == Use::create) return Loss::nothing;
+  return use == Use::change_attributes ? Loss::contents : Loss::name;
+}
+
 /// With --write, a call keeps its path, and what it is about to change is put aside.
 Redirected after_keeping(Loss loss, const char* path, int folder, LastLink last) {
   const int error = errno;
@@ -155,10 +167,7 @@ Redirected redirect(Use use, const char* path, int folder, int flags) {
   }
 
   if (!has_private_files()) {
-    const Loss loss = use == Use::change_attributes ? Loss::contents
-                      : use == Use::create          ? Loss::nothing
-                                                    : Loss::name;
-    return after_keeping(loss, path, folder, last_link_for(use, flags));
+    return after_keeping(loss_for(use), path, folder, last_link_for(use, flags));
   }
   const Place place = locate(folder, path, last_link_for(use, flags));
   if (use == Use::create && place.error == 0) {
@@ -194,11 +203,7 @@ Redirected redirect_open(const char* path, int folder, int flags) {
   const Place place = locate(folder, path, last);
   if (creates && place.error == 0) {
     if (place.ends_in_slash) return refuse(EISDIR);
-    if (place.type == 0) {
-      Redirected file = own_name(place);
-      if (file.error() == 0) announce(place.seen, must_be_new ? Change::creation : Change::write);
-      return file;
-    }
+    if (place.type == 0) return for_new_file(place, flags);
     if (must_be_new) return refuse(EEXIST);
   }
   if (const int error = error_unless_present(place)) return refuse(error);

@@ -21,10 +21,10 @@ std::string identity_note(dev_t device, ino_t inode) {
   return current_settings()->scratch + "/identities/" + identity_text(device, inode);
 }
 
-int copy_range(int from, int to, off_t start, off_t end) {
-  if (const int error = error_of(SYS_lseek, to, start, SEEK_SET)) return error;
-  while (start < end) {
-    const long size = kernel_call(SYS_sendfile, to, from, &start, end - start);
+int copy_range(int from, int to, off_t offset, off_t limit) {
+  if (const int error = error_of(SYS_lseek, to, offset, SEEK_SET)) return error;
+  while (offset < limit) {
+    const long size = kernel_call(SYS_sendfile, to, from, &offset, limit - offset);
     if (size == 0) break;
     if (size < 0 && errno != EINTR) return errno;
   }
