@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What `amp_regress python` adds to a watched loop, in time and in memory.
+# What `amp_regress check` adds to a watched loop, in time and in memory.
 
 check_script_cost() {
   prepare_build

@@ -143,7 +143,7 @@ def explain(
       others.
     - A streamed dataset's short last step of an epoch is taken. In a replay, Lightning's
       `current_epoch` and `batch_idx` start from 0.
-    - Several devices, DeepSpeed, FSDP and `dataloader_iter` are refused. Use `amp_regress python`.
+    - Several devices, DeepSpeed, FSDP and `dataloader_iter` are refused. Use `amp_regress check`.
 
     Args:
         batches: A list, a `DataLoader` or an iterator, used again from the start if it runs out. An

@@ -1,4 +1,4 @@
-"""`amp_regress python --explain` verifies its fixes by reruns that leave no trace."""
+"""`amp_regress check --explain` verifies its fixes by reruns that leave no trace."""
 
 import socket
 

@@ -1,4 +1,4 @@
-"""`amp_regress python` finds the models and the steps of loops of every shape."""
+"""`amp_regress check` finds the models and the steps of loops of every shape."""
 
 import pytest
 import torch

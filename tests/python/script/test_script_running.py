@@ -1,4 +1,4 @@
-"""`amp_regress python` runs a script as python does, and calls only what it saw healthy."""
+"""`amp_regress check` runs a script as python does, and calls only what it saw healthy."""
 
 import json
 import os

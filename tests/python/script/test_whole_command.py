@@ -136,6 +136,17 @@ def test_training_that_was_not_seen_is_not_healthy(project, rest, command, reaso
     assert reason in answer["unseen"]
 
 
+def test_training_on_the_cpu_is_not_healthy_after_a_warm_up_on_the_gpu(project):
+    warm_up = "torch.ones(2, 2).cuda() @ torch.ones(2, 2).cuda()\n"
+    project.write("train.py", LOOP.replace(".cuda()", "") + warm_up + "train(1e6)")
+    assert "on the CPU" in project.check("python train.py", 2).answer["unseen"]
+
+
+def test_a_stand_in_is_named(project):
+    project.write("train.py", LOOP + "from flash_attn import flash_attn_func\ntrain(1)")
+    assert "flash_attn" in "".join(project.check("python train.py", 0).answer["not_checked"])
+
+
 @pytest.mark.parametrize(
     ("command", "status"),
     [

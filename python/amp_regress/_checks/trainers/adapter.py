@@ -67,5 +67,5 @@ def not_from(packages: tuple[str, ...], callbacks: Iterable[object]) -> list[obj
 def needs_one_device(found: str, advice: str) -> UnsupportedError:
     return UnsupportedError(
         f"a trainer can only be rerun on one device, and this one uses {found}: {advice}, "
-        "or check its script with `amp_regress python`"
+        "or check its script with `amp_regress check`"
     )

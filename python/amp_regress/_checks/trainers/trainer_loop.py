@@ -93,7 +93,7 @@ def _replayed(adapter: Adapter, point: ResumePoint) -> ResumePoint:
     if point.batch_source == "forward":
         raise ValueError(
             f"{point.name} holds a model's arguments, and a trainer needs batches: replay it with "
-            "`amp_regress python --recording`"
+            "`amp_regress check --recording`"
         )
     batches = iter(point.batches)
     steps = [list(itertools.islice(batches, count)) for count in point.batches_in_steps]

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from torch.utils.data import get_worker_info
 
+from amp_regress._emulation import stand_ins
 from amp_regress._script.inside.beginning import begin_alike
 from amp_regress._script.inside.endings import StepsDone, ending_of, flush_output
 from amp_regress._script.inside.followed_thread import FollowedThread
@@ -59,7 +60,7 @@ class Agent:
             if threading.current_thread() is threading.main_thread() or followed.has_computed:
                 self._post(self._refusals.caught(followed.is_inside_a_step))
             followed.finish(None if refusal else ending_of(error), is_cut_short=bool(refusal))
-            self._post(followed.gaps())
+            self._post_stand_ins(followed)
             if is_abrupt:  # The script's own contexts are still open around ours.
                 self._for_good.callback(lambda: followed)
             else:
@@ -90,13 +91,17 @@ class Agent:
         self._ends_the_command |= followed.ends_the_command
         self._after_step()
         followed.finish(None, reached_limit=True)
-        self._post(followed.gaps())
+        self._post_stand_ins(followed)
         if is_first_time and self._plan.trial is None:
             raise StepsDone
         if self._ends_the_command:
             self._wait_to_be_killed()
         flush_output()
         os._exit(0)
+
+    def _post_stand_ins(self, followed: FollowedThread) -> None:
+        if followed.has_computed:  # A launcher may import what it never runs.
+            self._post(Gap(text, hides_training=False) for text in stand_ins.used())
 
     def _post(self, gaps: Iterable[Gap]) -> None:
         for gap in gaps:  # Ranks say the same, and it is told once.

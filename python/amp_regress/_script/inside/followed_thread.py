@@ -21,7 +21,7 @@ from amp_regress._script.inside.replay import ScriptReplay
 from amp_regress._script.inside.reporting import process_around, report_of
 from amp_regress._script.inside.run import Change, ScriptRun, gpu_of
 from amp_regress._script.inside.trial import Changes
-from amp_regress._script.mailbox import Ending, Gap, Mailbox, Plan
+from amp_regress._script.mailbox import Ending, Mailbox, Plan
 from amp_regress._script.report import Report, Request, Stage
 
 # A process may be killed at any moment, so it reports as it goes, in this share of its time.
@@ -98,9 +98,6 @@ class FollowedThread(Listener):
             if self._recorder is not None:
                 self._recorder.close()
             self._report(ending, reached_limit and self.ends_the_command)
-
-    def gaps(self) -> list[Gap]:
-        return []
 
     def close(self) -> None:
         self._run.__exit__()

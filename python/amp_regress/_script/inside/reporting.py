@@ -13,7 +13,7 @@ from amp_regress._core import Gpu, checks, diagnosis, real_gpu
 from amp_regress._observe.model import device_of
 from amp_regress._observe.source_lines import owner_of
 from amp_regress._observe.training_setup import NARROW_NAMES
-from amp_regress._rerun.settings import is_real, remedies_for, settings_of
+from amp_regress._rerun.settings import remedies_for, settings_of
 from amp_regress._script.inside.replay import ScriptReplay
 from amp_regress._script.inside.run import ScriptRun
 from amp_regress._script.inside.steps import ScriptSteps
@@ -78,7 +78,7 @@ def report_of(
         remedies=remedies_for(setup, run.has_narrow_weights),
         has_narrow_weights=run.has_narrow_weights,
         is_training=run.steps.is_training,
-        is_on_gpu=True if gpu.emulated else is_real(gpu),
+        is_on_gpu=run.is_on_gpu,
         first_step=run.steps.first_step,
         models={
             name: (type(root).__name__, run.models.files.get(name, ""))
@@ -131,8 +131,7 @@ def _main_script() -> list[str]:
 def _gpu_used(run: ScriptRun) -> Gpu:
     with without_modes():
         devices = [device_of(model) for model in run.models.roots.values()]
-    is_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    if not is_started or (devices and all(each.type == "cpu" for each in devices)):
+    if not run.is_on_gpu:
         return checks.plain_cpu()
     index = next((x.index for x in devices if x.type == "cuda"), torch.cuda.current_device())
     return real_gpu(

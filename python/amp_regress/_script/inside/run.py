@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.optim import Optimizer
 
-from amp_regress._core import Gpu, checks, diagnosis, real_gpu
+from amp_regress._core import Gpu, checks, diagnosis, placement, real_gpu
 from amp_regress._core.diagnosis import Fault
 from amp_regress._emulation.context import Emulation, emulate, whole_command
 from amp_regress._errors import UnemulatedOpWarning
@@ -21,6 +22,7 @@ from amp_regress._script.inside.replay import ScriptReplay
 from amp_regress._script.inside.steps import ScriptSteps
 from amp_regress._script.inside.tracer import ScriptTracer
 from amp_regress._torch.compiler import eager_compile
+from amp_regress._torch.tensors import local_part, without_modes
 
 Change = contextlib.AbstractContextManager[object]
 
@@ -48,6 +50,7 @@ class ScriptRun(Listener):
         self.steps = ScriptSteps(self.models, limit, replay.first_step if replay else 0)
         self.setup = TrainingSetup()
         self.nonfinite_state: Fault | None = None
+        self._trains_on_gpu = False
         self.on_models: list[Callable[[], None]] = []
         """Called when the models are found, and when they change."""
         self.first_listeners: list[Listener] = []
@@ -94,6 +97,14 @@ class ScriptRun(Listener):
         self.watch.stop()
 
     @property
+    def is_on_gpu(self) -> bool:
+        if self.setup.called_backward:
+            return self._trains_on_gpu
+        if self.gpu.emulated:
+            return placement.has_computed_on_gpu()
+        return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+    @property
     def unemulated_ops(self) -> list[str]:
         return self._emulation.unemulated_ops if self._emulation else []
 
@@ -118,6 +129,14 @@ class ScriptRun(Listener):
         if not self.setup.called_model:
             self._note_models()  # By now any checkpoint is loaded.
             self.nonfinite_state = diagnosis.first_nonfinite_in(self.state(), self.watch)
+
+    def on_loss(self, losses: list[torch.Tensor]) -> None:
+        """It cannot wait, since a trainer may end by moving its model to the CPU."""
+        if not self._trains_on_gpu:
+            trained = (x for x in self.models.view.parameters().values() if x.requires_grad)
+            with without_modes():
+                tensors = map(local_part, itertools.chain(losses, trained))
+                self._trains_on_gpu = any(x.is_cuda or placement.is_on_gpu(x) for x in tensors)
 
     def on_update(self, update: Update) -> None:
         # An optimiser makes its state during its first step.
