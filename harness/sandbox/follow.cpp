@@ -1,9 +1,11 @@
 #include "harness/sandbox/follow.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
 #include "harness/sandbox/kernel.h"
+#include "harness/sandbox/settings.h"
 
 namespace amp_regress::sandbox {
 namespace {
@@ -16,11 +18,25 @@ void leave_note(const std::string& name, std::string_view text = {}) {
   kernel_call(SYS_write, file.get(), text.data(), text.size());
 }
 
-[[gnu::constructor]] void note_program() {
-  const char* const folder = std::getenv(mailbox_variable);
-  if (folder == nullptr) return;
-  mailbox_at_start = strdup(folder);
-  leave_note(std::string("/programs/") + program_invocation_short_name);
+[[gnu::constructor]] void remember_mailbox() {
+  if (const char* folder = std::getenv(mailbox_variable)) mailbox_at_start = strdup(folder);
+}
+
+// These have a daemon or another machine do the work, which neither we nor the sandbox reach.
+constexpr std::array<std::string_view, 11> remote_launchers{
+    "bsub", "docker", "kubectl", "pdsh", "podman", "qsub",
+    "sbatch", "srun", "ssh", "systemd-run", "tmux"};
+
+// git, rsync and scp fetch files through ssh.
+bool only_downloads(char* const* arguments) {
+  for (; *arguments != nullptr; ++arguments) {
+    const std::string_view word = *arguments;
+    if (word == "-G" || word == "--sender" || word.starts_with("git-upload-pack") ||
+        word.starts_with("scp -f")) {
+      return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -28,6 +44,18 @@ void leave_note(const std::string& name, std::string_view text = {}) {
 const char* mailbox() {
   const char* const folder = std::getenv(mailbox_variable);
   return folder != nullptr ? folder : mailbox_at_start;
+}
+
+int refusal_to_start(const char* path, char* const* arguments) {
+  const std::string_view whole = path;
+  const std::string_view name = whole.substr(whole.rfind('/') + 1);
+  if (mailbox() == nullptr || std::ranges::count(remote_launchers, name) == 0 ||
+      (name != whole && error_of(SYS_faccessat, AT_FDCWD, path, X_OK) != 0) ||
+      (name == "ssh" && only_downloads(arguments))) {
+    return 0;
+  }
+  leave_note("/remote_launchers/" + std::string(name));
+  return has_private_files() ? EPERM : 0;
 }
 
 void note_library(const char* name) {

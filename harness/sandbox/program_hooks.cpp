@@ -94,6 +94,7 @@ Redirected redirect_unless_searched(const char* name) {
 }  // namespace
 
 HOOK(int, execve, const char* path, char* const* arguments, char* const* variables) {
+  if (const int error = refusal_to_start(path, arguments)) return fail(error);
   const Launch launch(path, arguments, Search::no);
   if (launch.error() != 0) return fail(launch.error());
   return NEXT(execve)(launch.path(), launch.arguments(), ChildEnvironment(variables).get());
@@ -103,6 +104,7 @@ HOOK(int, execv, const char* path, char* const* arguments) {
 }
 
 HOOK(int, execvpe, const char* name, char* const* arguments, char* const* variables) {
+  if (const int error = refusal_to_start(name, arguments)) return fail(error);
   const Launch launch(name, arguments, Search::in_path);
   if (launch.error() != 0) return fail(launch.error());
   return NEXT(execvpe)(launch.path(), launch.arguments(), ChildEnvironment(variables).get());
@@ -117,6 +119,7 @@ HOOK(int, fexecve, int descriptor, char* const* arguments, char* const* variable
 
 HOOK(int, posix_spawn, pid_t* child, const char* path, const posix_spawn_file_actions_t* actions,
      const posix_spawnattr_t* attributes, char* const* arguments, char* const* variables) {
+  if (const int error = refusal_to_start(path, arguments)) return error;
   const Launch program(path, arguments, Search::no);
   if (program.error() != 0) return program.error();
   return NEXT(posix_spawn)(child, program.path(), actions, attributes, program.arguments(),
@@ -125,6 +128,7 @@ HOOK(int, posix_spawn, pid_t* child, const char* path, const posix_spawn_file_ac
 
 HOOK(int, posix_spawnp, pid_t* child, const char* name, const posix_spawn_file_actions_t* actions,
      const posix_spawnattr_t* attributes, char* const* arguments, char* const* variables) {
+  if (const int error = refusal_to_start(name, arguments)) return error;
   const Launch program(name, arguments, Search::in_path);
   if (program.error() != 0) return program.error();
   return NEXT(posix_spawnp)(child, program.path(), actions, attributes, program.arguments(),

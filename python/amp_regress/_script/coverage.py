@@ -9,9 +9,6 @@ from amp_regress._script.mailbox import Gap
 from amp_regress._script.report import Report
 from amp_regress._script.runs import Seen
 
-# These start their work on another machine or in a container, where no variable of ours follows.
-_REMOTE_LAUNCHERS = {"docker", "kubectl", "pdsh", "podman", "qsub", "sbatch", "srun", "ssh"}
-
 
 def counted(seen: Seen) -> list[Report]:
     """Beside work on the GPU, forward passes on the CPU only prepare its data."""
@@ -48,12 +45,14 @@ def ranks_of(seen: Seen, chosen: Report) -> list[Report]:
 def _gaps_beside(seen: Seen, chosen: Report | None, was_interrupted: bool) -> Iterator[Gap]:
     reports = counted(seen)
     is_training = any(each.is_training for each in reports)
-    for name in sorted(seen.programs & _REMOTE_LAUNCHERS):
-        text = f"the command ran {name}, and what that starts elsewhere is not followed"
-        yield Gap(f"{text}; put `amp_regress check` in the command that it runs", not is_training)
-    was_stopped = was_interrupted or any(each.reached_limit for each in reports)
+    for ending in seen.endings if seen.status == 0 else ():
+        if ending.script is not None and not ending.is_launchers:
+            error = f"{ending.type}: {ending.text}"
+            yield Gap(f"{ending.script} ended with {error}, before it computed anything", True)
     for report in reports:
-        if not report.is_on_gpu and (report.is_training or not any(x.is_on_gpu for x in reports)):
+        is_known = report.is_final or len(report.evidence.trace) > 0
+        is_alone = report.is_training or not any(each.is_on_gpu for each in reports)
+        if is_known and is_alone and not report.is_on_gpu:
             yield Gap(
                 "the script computed on the CPU, where a GPU's precision plays no part. Have it "
                 "use the GPU, as torch.cuda.is_available() offers",
@@ -66,6 +65,7 @@ def _gaps_beside(seen: Seen, chosen: Report | None, was_interrupted: bool) -> It
             text = (
                 f"{who} after {len(report.evidence.trace)} or more steps, and told of no later one"
             )
-            yield Gap(text, report.is_training and report.stage.is_main_thread and not was_stopped)
+            is_excused = was_interrupted or report.pid in seen.ended_by_us
+            yield Gap(text, report.is_training and report.stage.is_main_thread and not is_excused)
     if chosen is not None and (count := len(ranks_of(seen, chosen))) < chosen.world_size:
         yield Gap(f"only {count} of the job's {chosen.world_size} ranks were watched", False)

@@ -38,7 +38,14 @@ def check_on_each(options: Options, server: Path | None) -> int:
                 folder = workspace.folder / f"first_{number}"
                 boxes.append(box := sandbox.Sandbox(folder, workspace.shared, writes, found))
             plan = Plan(
-                profile, options.steps, allow, options.record, options.recording, not writes, server
+                profile,
+                options.steps,
+                allow,
+                options.record,
+                options.recording,
+                is_private=not writes,
+                server=server,
+                has_stages=options.command.has_stages,
             )
             own = dataclasses.replace(options, out=outs[number]) if outs else options
             ranks.topics = f"{number}/"

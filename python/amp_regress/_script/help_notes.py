@@ -31,8 +31,9 @@ your files:
 what is watched:
   Every thread of every Python process that imports PyTorch, whatever launcher
   or shell script starts it, and what the command leaves computing in the
-  background. The one with the earliest fault gives the verdict. Work on other
-  machines is not followed, so there the check goes inside the launcher:
+  background. The one with the earliest fault gives the verdict. Work that ssh,
+  srun, sbatch, docker or tmux starts is out of reach, so without --write they
+  are refused. Put the check inside such a launcher:
     srun amp_regress check python train.py
     torchrun --nnodes 2 ... -m amp_regress python train.py
   Under torchrun the ranks agree on one verdict, and all exit with its status.

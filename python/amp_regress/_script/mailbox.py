@@ -1,5 +1,6 @@
 """The folder through which a check and the processes of one run talk. It needs no PyTorch."""
 
+import contextlib
 import itertools
 import os
 import pickle
@@ -13,7 +14,7 @@ VARIABLE = "AMP_REGRESS_CHECK"
 """Names the mailbox to the command. harness/sandbox/follow.h has what its library does with it."""
 
 Topic = Literal["reports", "endings", "gaps", "stopped", "beginnings"]
-_OTHER_FOLDERS = ("numbers", "recordings", "programs", "unfollowed")
+_OTHER_FOLDERS = ("numbers", "recordings", "remote_launchers", "unfollowed")
 EditedLine = tuple[str, int, str]
 """A file, the number of a line, and its new text."""
 
@@ -31,6 +32,8 @@ class Plan:
     is_private: bool = True
     server: Path | None = None
     """The socket of a process that has imported the libraries already."""
+    has_stages: bool = False
+    """A shell may run one program after another, and a later one may need an earlier one's files."""
     first_runs: tuple[Path, ...] = ()
     """In a rerun, the first run's mailboxes."""
     trial: bytes | None = None
@@ -49,6 +52,8 @@ class Ending:
     time_ns: int
     is_launchers: bool = False
     """It only says that a child failed."""
+    script: str | None = None
+    """The file that the process ran, if it had imported PyTorch and so may have meant to train."""
 
 
 @dataclass(frozen=True)
@@ -80,12 +85,14 @@ class Mailbox:
     def post(self, topic: Topic, name: str, value: object) -> None:
         """It replaces what was posted under that name, and nobody sees half of it."""
         partial = self.folder / f"{os.getpid()}.{threading.get_ident()}.partial"
-        partial.write_bytes(pickle.dumps(value))
-        partial.replace(self.folder / topic / name)
+        # A full disk, or a check that has ended, must not stop the user's training.
+        with contextlib.suppress(OSError):
+            partial.write_bytes(pickle.dumps(value))
+            partial.replace(self.folder / topic / name)
 
     def read(self, topic: Topic) -> dict[str, Any]:
         """By name. It is cheap to ask again."""
-        return {file.name: self._content(file) for file in sorted((self.folder / topic).iterdir())}
+        return {file.name: self._content(file) for file in sorted((self.folder / topic).glob("*"))}
 
     def take_number(self, kind: str) -> str:
         """A name for a process, which is the same in each run if they start in the same order."""
@@ -97,9 +104,9 @@ class Mailbox:
             return name
         raise AssertionError
 
-    def programs(self) -> set[str]:
-        """The names of all that the command started."""
-        return {each.name for each in (self.folder / "programs").iterdir()}
+    def remote_launchers(self) -> list[str]:
+        """The programs with which the command wanted to start work elsewhere, such as ssh."""
+        return sorted(each.name for each in (self.folder / "remote_launchers").iterdir())
 
     def unfollowed(self) -> Iterator[str]:
         """The command lines of processes that loaded PyTorch and never ran our sitecustomize."""

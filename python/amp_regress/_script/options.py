@@ -36,7 +36,14 @@ class Command:
     def to_start(self) -> list[str]:
         if self.is_own_python:
             return [sys.executable, *self.words[1:]]
-        return ["env"] * bool(_ASSIGNMENT.match(self.words[0])) + list(self.words)
+        # By way of a program that has our library, which then sees the command start.
+        is_path = "=" in self.words[0] and not _ASSIGNMENT.match(self.words[0])
+        return ["env"] * (not is_path) + list(self.words)
+
+    @property
+    def has_stages(self) -> bool:
+        program = Path(next((x for x in self.words if not _ASSIGNMENT.match(x)), "")).name
+        return program in ("bash", "dash", "make", "sh", "zsh") or program.endswith(".sh")
 
     @property
     def name(self) -> str:

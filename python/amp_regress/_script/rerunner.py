@@ -45,7 +45,8 @@ class Rerunner:
         ours = (VARIABLE, "AMP_REGRESS_SANDBOX")
         environment = {k: v for k, v in process.environment.items() if not k.startswith(ours)}
         folder = self.workspace.shared / self.workspace.new_name()
-        imports = process.slow_imports
+        # A library may start CUDA as it loads, and no forked process could use the real GPU then.
+        imports = process.slow_imports if self.plan.profile else []
         with Server(folder, process.python, environment, imports, self.plan.profile) as server:
             while server.is_starting:
                 time.sleep(SECONDS_BETWEEN_LOOKS)

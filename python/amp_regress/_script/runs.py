@@ -1,7 +1,9 @@
 """One run of the command, from outside: the first, or a rerun."""
 
+import contextlib
 import itertools
 import os
+import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +23,7 @@ SECONDS_BETWEEN_LOOKS = 0.02
 _SECONDS_AT_REST = 1
 # A rank may wait this long for data, before the others' last step is taken for its own.
 _SECONDS_AT_REST_IN_TRAINING = 5
+_SECONDS_TO_START_PYTHON = 10
 _LEAST_SECONDS_TO_STOP = 60
 
 
@@ -43,7 +46,8 @@ class Seen:
     reports: list[Report] = field(default_factory=list)
     endings: list[Ending] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
-    programs: set[str] = field(default_factory=set)
+    ended_by_us: set[int] = field(default_factory=set)
+    """The processes that still ran when the check had seen enough."""
     status: int = 0
     """The command's, and 0 if `--steps` ended it."""
 
@@ -52,7 +56,7 @@ class Seen:
             self.reports + other.reports,
             self.endings + other.endings,
             self.gaps + other.gaps,
-            self.programs | other.programs,
+            self.ended_by_us | other.ended_by_us,
             self.status or other.status,
         )
 
@@ -77,6 +81,7 @@ class Run:
         self.trees = [ProcessTree(command.to_start, {**environment, **x}, log) for x in ranks]
         self._may_leave_running = box is None
         self._limit_reached_at: float | None = None
+        self._exited_at: float | None = None
 
     def __enter__(self) -> "Run":
         return self
@@ -98,10 +103,22 @@ class Run:
         for words in self.mailbox.unfollowed():
             reason = "Python ignores PYTHONPATH under -E, -I and -S, and has to be 3.10 or later"
             gaps.append(Gap(f"`{words}` loaded PyTorch, and could not be followed: {reason}", True))
+        if self._limit_reached_at is None and (left := self._left_running()):
+            gaps.append(Gap(f"the command left `{left[0]}` running, which computed nothing", False))
         endings = sorted(self.mailbox.read("endings").values(), key=lambda each: each.time_ns)
         statuses = [tree.status for tree in self.trees if self._limit_reached_at is None]
         status = next(filter(None, statuses), 0)
-        return Seen(self.reports(), endings, gaps, self.mailbox.programs(), status)
+        reports = self.reports()
+        alive = {each.pid for each in reports if psutil.pid_exists(each.pid)}
+        is_training = any(each.is_training for each in reports)
+        for name in self.mailbox.remote_launchers():
+            text = f"{name} starts work that a check cannot follow or keep from your files"
+            text += ", so it was refused" * self._plan.is_private
+            text += "; put `amp_regress check` in the command that it runs"
+            gaps.append(Gap(text, not is_training or status != 0, is_fatal=self._plan.is_private))
+        if self._limit_reached_at is not None and self._plan.has_stages:
+            gaps.append(Gap("--steps ended the command, and any later line did not run", False))
+        return Seen(reports, endings, gaps, alive, status)
 
     def wait(self, on_look: Callable[[], None]) -> None:
         while not self.is_over():
@@ -121,10 +138,14 @@ class Run:
             return True
         # These may be the server's children, and no part of a tree.
         others = {each.pid for each in reports if psutil.pid_exists(each.pid)}
-        is_computing = any(each.pid in others and not each.is_final for each in reports)
+        is_computing = any(x.pid in others and x.is_training and not x.is_final for x in reports)
         rest = min(tree.idle_seconds(others) for tree in self.trees)
         if self._limit_reached_at is None:
-            return not is_computing and rest >= _SECONDS_AT_REST
+            self._exited_at = self._exited_at or time.monotonic()
+            is_monitor = time.monotonic() > self._exited_at + _SECONDS_TO_START_PYTHON and not any(
+                "python" in each for each in self._left_running()
+            )
+            return not is_computing and (rest >= _SECONDS_AT_REST or is_monitor)
         stopped = set(map(int, self.mailbox.read("stopped")))
         is_unwinding = any(x.pid in others - stopped and x.stage.is_main_thread for x in at_limit)
         if is_unwinding and not self._plan.is_private:
@@ -134,3 +155,11 @@ class Run:
         patience = max(_LEAST_SECONDS_TO_STOP, self._limit_reached_at - self._began)
         needed = _SECONDS_AT_REST_IN_TRAINING if is_computing or is_unwinding else _SECONDS_AT_REST
         return rest >= needed or time.monotonic() > self._limit_reached_at + patience
+
+    def _left_running(self) -> list[str]:
+        """Their command lines, without the helper that multiprocessing always leaves to end."""
+        found = (each.as_dict(["cmdline"]) for tree in self.trees for each in tree.processes())
+        with contextlib.suppress(psutil.Error):
+            lines = [shlex.join(each["cmdline"]) for each in found if each["cmdline"]]
+            return [each for each in lines if "resource_tracker" not in each]
+        return []

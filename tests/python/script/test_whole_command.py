@@ -107,9 +107,9 @@ def test_steps_ends_the_whole_command_and_leaves_no_process(project):
 
 def test_forward_passes_ahead_of_training_do_not_use_up_the_steps(project):
     project.write("train.py", SIZED)
-    forward = "model = nn.Linear(2, 2).cuda().requires_grad_(False)\n"
-    project.write("embed.py", HEAD + forward + "while True: model(torch.ones(2).cuda())")
-    result = project.check("--steps 2 sh -c 'python embed.py && python train.py 1e6'", 1)
+    forward = "model = nn.Linear(2, 2).cuda()\nfor _ in range(1010): model(torch.ones(2).cuda())\n"
+    project.write("embed.py", HEAD + forward + "open('size', 'w').write('1e6')")
+    result = project.check("--steps 2 sh -c 'python embed.py; python train.py $(cat size)'", 1)
     assert result.answer["first_fault"]["line"] == FAULT
 
 
@@ -125,13 +125,15 @@ def test_os_exit_runs_no_finally(project):
         ("try: torch.ones(1, device='cuda:5')\nexcept Exception: pass", "", "caught a refusal"),
         ("torch.ones(1, device='cuda:5')", "", "cannot be checked here at train.py"),
         ("os.kill(os.getpid(), 9)", "sh -c 'python train.py; true'", "a process was killed"),
-        ("", "sh -c 'python train.py; python -I train.py'", "could not be followed"),
+        ("", "sh -c 'python train.py; python -I idle.py'", "could not be followed"),
+        ("", "sh -c 'python train.py; python broken.py | cat'", "broken.py ended with KeyError"),
     ],
-    ids=["caught", "uncaught", "killed", "isolated"],
+    ids=["caught", "uncaught", "killed", "isolated", "hidden crash"],
 )
 def test_training_that_was_not_seen_is_not_healthy(project, rest, command, reason):
-    on_either = "if not torch.cuda.is_available(): sys.exit()\n"
-    project.write("train.py", LOOP + on_either + "train(1)\n" + rest)
+    project.write("idle.py", "import torch")
+    project.write("broken.py", "import torch; {}['data']")
+    project.write("train.py", LOOP + "train(1)\n" + rest)
     answer = project.check(command or "python train.py", 2).answer
     assert reason in answer["unseen"]
 
@@ -140,6 +142,19 @@ def test_training_on_the_cpu_is_not_healthy_after_a_warm_up_on_the_gpu(project):
     warm_up = "torch.ones(2, 2).cuda() @ torch.ones(2, 2).cuda()\n"
     project.write("train.py", LOOP.replace(".cuda()", "") + warm_up + "train(1e6)")
     assert "on the CPU" in project.check("python train.py", 2).answer["unseen"]
+
+
+def test_a_busy_monitor_in_the_background_is_ended_and_named(project):
+    project.write("train.py", SIZED)
+    project.write("run.sh", "while true; do sleep 0.2; done &\npython train.py 1")
+    assert "left `sh run.sh` running" in project.check("sh run.sh", 0).answer["not_checked"][0]
+
+
+def test_a_launcher_that_is_out_of_reach_only_starts_with_write(project):
+    project.write("bin/sbatch", "#!/bin/sh\necho submitted").chmod(0o755)
+    refused = project.check("bin/sbatch job.sh", 2)
+    assert (refused.stdout, "so it was refused" in refused.answer["unseen"]) == ("", True)
+    assert project.check("--write bin/sbatch job.sh", 2).stdout == "submitted\n"
 
 
 def test_a_stand_in_is_named(project):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import hashlib
 import io
+import multiprocessing
 import os
 import signal
 import threading
@@ -38,6 +39,7 @@ class Agent:
         self._has_ended = self._ends_the_command = False
         self._for_good = contextlib.ExitStack()
         self.follow_this_thread()
+        os.register_at_fork(after_in_child=self._after_fork)
         begin_alike(mailbox, plan, process)
         for each in _FIRST_CALLS if self._older else ():
             self._for_good.enter_context(each.wrapped(self._adopter(each), all_threads=True))
@@ -66,11 +68,20 @@ class Agent:
             else:
                 followed.close()
 
+    def has_only_prepared(self) -> bool:
+        """A worker of multiprocessing may be given any task, so it never counts."""
+        followed = self._threads.get(threading.current_thread())
+        return not (followed is None or followed.has_computed or multiprocessing.parent_process())
+
     def end_process(self, error: BaseException | None, is_abrupt: bool) -> None:
         self._has_ended = True
         self.end_this_thread(error, is_abrupt)
         if self._ends_the_command:
             self._wait_to_be_killed()
+
+    def _after_fork(self) -> None:
+        if followed := self._threads.get(threading.current_thread()):
+            followed.note_fork()
 
     def _adopter(self, patched: Any) -> Callable[..., Any]:
         def adopt(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

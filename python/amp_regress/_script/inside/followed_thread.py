@@ -42,6 +42,7 @@ class FollowedThread(Listener):
         self._after_step, self._at_limit = after_step, at_limit
         self._request: Request | None = pickle.loads(plan.trial) if plan.trial else None
         self._pid, self._has_begun = os.getpid(), False
+        self._work_at_fork: object = None
         self._stage: Stage | None = None
         self._name, self._next_report, self._told_of_fault = "", 0.0, False
         self._replay = replay = ScriptReplay(plan.recording) if plan.recording else None
@@ -56,6 +57,8 @@ class FollowedThread(Listener):
         limit = plan.steps or (replay.steps if replay else None)
         gpu = wanted.gpu if wanted else gpu_of(plan.profile)
         run = self._run = ScriptRun(gpu, options, limit, replay).__enter__()
+        if plan.has_stages:  # Its forward passes may make what a later stage trains on.
+            run.steps.training_follows = True
         outbox = mailbox.folder / "recordings" if plan.is_private else None
         self._recorder = ScriptRecorder(plan.record, outbox, run) if plan.record else None
         changes: list[Change] = []
@@ -73,10 +76,11 @@ class FollowedThread(Listener):
     def has_computed(self) -> bool:
         """A forked process has its parent's history, which is not its own."""
         if self._pid != os.getpid():
-            return False
+            return self._run.watch.work() != self._work_at_fork
         is_main = threading.current_thread() is threading.main_thread()
         has_fault = is_main and self._run.watch.first_fault() is not None
-        return self._has_begun or self._run.watch.has_products() or has_fault
+        is_foiled = self._replay is not None and self._replay.mismatch is not None
+        return self._has_begun or is_foiled or self._run.watch.has_products() or has_fault
 
     @property
     def is_inside_a_step(self) -> bool:
@@ -94,10 +98,14 @@ class FollowedThread(Listener):
             return
         self.is_finished = True
         if self.has_computed:
+            self._begin()
             self._run.finish(is_cut_short or ending is not None)
             if self._recorder is not None:
                 self._recorder.close()
             self._report(ending, reached_limit and self.ends_the_command)
+
+    def note_fork(self) -> None:
+        self._work_at_fork = self._run.watch.work()
 
     def close(self) -> None:
         self._run.__exit__()
@@ -156,7 +164,7 @@ class FollowedThread(Listener):
         if has_fault != self._told_of_fault or (began := time.monotonic()) >= self._next_report:
             began, self._told_of_fault = time.monotonic(), has_fault
             self._report(None, False)
-            is_early = self._run.steps.count < 3 and self._run.steps.is_training
+            is_early = self._run.steps.count < 3
             pause = 0 if is_early else (time.monotonic() - began) / _SHARE_OF_TIME_FOR_REPORTS
             self._next_report = began + pause
 
@@ -177,12 +185,17 @@ class FollowedThread(Listener):
     def _own_stage(self) -> Stage:
         if self._stage is None:
             is_main = threading.current_thread() is threading.main_thread()
-            kind = "".join(sys.argv[:1]), is_main, multiprocessing.parent_process() is not None
+            kind = _program(), is_main, multiprocessing.parent_process() is not None
             reports: list[Report] = list(self._mailbox.read("reports").values()) if is_main else []
             earlier = [x for x in reports if x.is_final and x.stage[:3] == kind]
             self._stage = Stage(*kind, sum(x.rank == _rank()[0] for x in earlier))
             self._name = uuid.uuid4().hex
         return self._stage
+
+
+def _program() -> str:
+    """Without its folder, since Lightning starts its other ranks by the whole path."""
+    return "".join(sys.argv[:1]).rpartition("/")[2]
 
 
 def _rank() -> tuple[int, int]:

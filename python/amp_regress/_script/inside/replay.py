@@ -33,7 +33,7 @@ class ScriptReplay(Listener):
         self._replaces_calls = recording.batch_source == "forward"
         self._point: ResumePoint | None = None
         self._spike: SpikeListener | None = None
-        self._mismatch: str | None = None
+        self.mismatch: str | None = None
         self._used = 0
 
     def listener(self, models: Models, steps: ScriptSteps) -> Listener:
@@ -42,8 +42,8 @@ class ScriptReplay(Listener):
 
     @property
     def obstacle(self) -> str | None:
-        if self._mismatch is not None or self._point is not None:
-            return self._mismatch
+        if self.mismatch is not None or self._point is not None:
+            return self.mismatch
         use = "called its model" if self._replaces_calls else "drew a batch from a DataLoader"
         return f"{self._recording.path} was not replayed: the script never {use} for training"
 
@@ -112,7 +112,7 @@ class ScriptReplay(Listener):
             point = resume_point_of(self._recording, model)
             point.restore(model, optimizers, scalers)
         except RecordingError as error:
-            self._mismatch = str(error)
+            self.mismatch = str(error)
             raise StepsDone from None
         self._spike = SpikeListener(point.spike, model) if point.spike else None
         return point

@@ -1,6 +1,7 @@
 """Follows one Python process of the command. Until that imports PyTorch, this only waits."""
 
 import ctypes
+import dataclasses
 import os
 import shlex
 import sys
@@ -74,6 +75,9 @@ class _Process:
 
     def _end(self, error: BaseException | None, is_abrupt: bool) -> None:
         if (ending := ending_of(error)) is not None:
+            is_probe = sys.argv[:1] == ["-c"]
+            if self._agent is not None and not is_probe and self._agent.has_only_prepared():
+                ending = dataclasses.replace(ending, script="".join(sys.argv[:1]))
             self._mailbox.post("endings", f"{os.getpid()}_{time.time_ns()}", ending)
         if self._agent is not None:
             self._agent.end_process(error, is_abrupt)

@@ -5,11 +5,9 @@ import os
 import signal
 from typing import Any
 
-from amp_regress._script.processes.keeper import FORWARDED
+from amp_regress._script.processes.keeper import FORWARDED, REQUESTS
 from amp_regress._script.processes.tree import ProcessTree
 
-# A scheduler sends these to ask for a checkpoint, and they end nothing.
-_REQUESTS = (signal.SIGUSR1, signal.SIGUSR2)
 # Many scripts save at the first Ctrl-C, and exit at the second.
 _MOST_IGNORED = 2
 
@@ -26,7 +24,7 @@ class Interrupts:
         return self._count > 0
 
     def __enter__(self) -> "Interrupts":
-        for number in (*FORWARDED, *_REQUESTS):
+        for number in (*FORWARDED, *REQUESTS):
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 self._handlers[number] = signal.signal(number, self._forward)
         return self

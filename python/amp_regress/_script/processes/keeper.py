@@ -17,6 +17,8 @@ import psutil
 LEAVE_RUNNING = b"L"
 """Sent to a keeper, whose processes may then outlive it."""
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+REQUESTS = (signal.SIGUSR1, signal.SIGUSR2)
+"""A scheduler sends these to ask for a checkpoint, and they end nothing."""
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_BETWEEN_LOOKS = 0.02
 
@@ -28,7 +30,7 @@ def fork_and_keep(connection: socket.socket) -> None:
         connection.close()
         return
     try:
-        for number in FORWARDED:
+        for number in (*FORWARDED, *REQUESTS):
             signal.signal(number, signal.SIG_IGN)
         with contextlib.suppress(OSError):
             while not select.select([connection], [], [], _SECONDS_BETWEEN_LOOKS)[0]:

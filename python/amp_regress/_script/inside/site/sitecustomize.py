@@ -1,6 +1,6 @@
 """Python imports this as it starts, because a check puts this folder first on PYTHONPATH.
 
-The interpreter may be another than the check's own, so the package is loaded by its path.
+The interpreter may be another than the check's own. If it lacks the package, it gets the check's.
 """
 
 import importlib.machinery
@@ -21,7 +21,9 @@ def _run_the_next_one() -> None:
 
 
 def _follow() -> None:
-    spec = importlib.machinery.PathFinder.find_spec("amp_regress", [_PACKAGE.rpartition("/")[0]])
+    spec = importlib.machinery.PathFinder.find_spec("amp_regress")
+    if not (spec and os.path.isdir(f"{spec.origin}".replace("__init__.py", "_script/inside"))):  # noqa: PTH112
+        spec = importlib.machinery.PathFinder.find_spec("amp_regress", [_PACKAGE.rpartition("/")[0]])
     if spec is not None and spec.loader is not None:
         sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
         vars(package)["_is_for_a_tool"] = True
