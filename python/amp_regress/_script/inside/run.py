@@ -93,7 +93,8 @@ class ScriptRun(Listener):
 
     def finish(self, is_cut_short: bool) -> None:
         """Nothing is watched from now on."""
-        self._end_last_step(is_cut_short)
+        if not self.steps.is_ending:
+            self._end_last_step(is_cut_short)
         self.watch.stop()
 
     @property

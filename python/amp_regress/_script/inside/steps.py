@@ -38,6 +38,8 @@ class ScriptSteps(Steps):
         self.has_begun = False
         """The step under way has had a forward pass, a backward pass or an update."""
         self.has_gradients = False
+        self.is_ending = False
+        """The step is counted already, and the listeners are being told."""
         self.on_restart: Callable[[], None] = lambda: None
         self.was_given_up: Callable[[], bool] = lambda: False
         """Whether the loop has dropped the step under way over a non-finite value."""
@@ -97,8 +99,10 @@ class ScriptSteps(Steps):
 
     def end(self) -> None:
         self.count += 1
+        self.is_ending = True
         self.on_end()
         self._is_complete = self.has_begun = self.has_gradients = self._has_graph = False
+        self.is_ending = False
         self.updated.clear()
         self._places.clear()
 
