@@ -76,7 +76,7 @@ class FollowedThread(Listener):
     def has_computed(self) -> bool:
         """A forked process has its parent's history, which is not its own."""
         if self._pid != os.getpid():
-            return self._run.watch.work() != self._work_at_fork
+            return self._run.watch.has_products() != self._work_at_fork
         is_main = threading.current_thread() is threading.main_thread()
         has_fault = is_main and self._run.watch.first_fault() is not None
         is_foiled = self._replay is not None and self._replay.mismatch is not None
@@ -105,7 +105,7 @@ class FollowedThread(Listener):
             self._report(ending, reached_limit and self.ends_the_command)
 
     def note_fork(self) -> None:
-        self._work_at_fork = self._run.watch.work()
+        self._work_at_fork = self._run.watch.has_products()
 
     def close(self) -> None:
         self._run.__exit__()
