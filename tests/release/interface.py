@@ -1,8 +1,9 @@
 """Describes what the package and the program offer to their users.
 
-To store the interface of a release, run this with that release's package on the path:
+To store the interface of a release, run this with that release's package on the path. It
+keeps only what the release's docs show.
 
-    python tests/release/interface.py BUILD/bin/amp_regress > tests/release/COMMIT.json
+    python tests/release/interface.py BUILD/bin/amp_regress docs > tests/release/COMMIT.json
 """
 
 import ast
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import textwrap
 from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 
 # Users get the other classes from functions, and never construct them.
@@ -143,6 +145,22 @@ def cell_names(program):
     return dict(devices)
 
 
+def shown_in(folder, interface):
+    pages = " ".join(page.read_text() for page in Path(folder).rglob("*.md"))
+    words = {*re.findall(r"--[\w-]+", pages), *re.findall(r"\w+", pages), *PROTOCOLS}
+
+    def shown(entries):
+        # Look for the member of "Class.member", and for the error of "Error(Base)".
+        return {k: v for k, v in entries.items() if k.split("(")[0].split(".")[-1] in words}
+
+    flags = interface["command_flags"]
+    return interface | {
+        "python_names": shown(interface["python_names"]),
+        "pytest_flags": shown(interface["pytest_flags"]),
+        "command_flags": {name: sorted(words.intersection(flags[name])) for name in flags},
+    }
+
+
 def as_json(interface):
     """One entry a line."""
     sections = []
@@ -153,7 +171,7 @@ def as_json(interface):
 
 
 if __name__ == "__main__":
-    (released,) = sys.argv[1:]
+    released, docs = sys.argv[1:]
     described = {
         "python_names": python_names(),
         "pytest_flags": pytest_flags(),
@@ -161,4 +179,4 @@ if __name__ == "__main__":
         "exit_codes": exit_codes(released),
         "cell_names": cell_names(released),
     }
-    print(as_json(described))
+    print(as_json(shown_in(docs, described)))
