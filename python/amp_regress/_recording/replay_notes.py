@@ -52,13 +52,18 @@ def _on_device(recording: Recording, device: torch.device) -> list[str]:
             f"Recorded with numerics revision {recording.numerics_revision} of the emulator, and "
             f"replayed with revision {numerics_revision}, which may round differently."
         )
-    if document["drew_random_numbers"] and here != (recording.gpu if was_real else None):
-        has_philox = recording.numerics_revision > 1  # Revision 1 drew from the CPU's generator.
+    if document["drew_random_numbers"] and recording.emulated and recording.numerics_revision == 1:
+        notes.append(
+            "The step drew random numbers from the CPU's generator, as revision 1 did. The masks "
+            "of attention's dropout differ in the replay, and on a real GPU all masks do, so a "
+            "failure that depends on them may not recur."
+        )
+    elif document["drew_random_numbers"] and here != (recording.gpu if was_real else None):
         notes.append(
             "The step drew random numbers, and the replay starts from the same state of the GPU's "
             "generator. cuDNN's dropout masks may still differ, and so may the numbers of a large "
             "tensor on a card of another size."
-            if was_real or (recording.emulated and has_philox)
+            if was_real or recording.emulated
             else "The step drew random numbers, such as dropout masks, from a generator that this "
             "device cannot follow. The replay draws others, so a failure that depends on them may "
             "not recur."

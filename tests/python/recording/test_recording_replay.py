@@ -124,6 +124,23 @@ def test_a_replay_draws_the_gpus_own_masks_and_noise(tmp_path, capsys, was_real)
     assert f"{noise}\n{mask}" in capsys.readouterr().out
 
 
+def test_a_recording_of_revision_1_replays_and_says_that_its_masks_differ(tmp_path):
+    with emulate("a100"):
+        model = nn.Sequential(nn.Linear(4, 64), nn.Dropout()).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = plain_step(
+            model, optimizer, recorder=Recorder(tmp_path, model, optimizer, stop=True)
+        )
+        recording = stopped_by(step, torch.full((2, 4), 1e5, device="cuda"))
+    index = recording / "recording.json"
+    document = json.loads(index.read_text()) | {"numerics_revision": 1}
+    index.write_text(json.dumps(document | {"checksum": _checksum(document)}))
+    answer = explain(model, plain_step(model, optimizer), recording=recording, search=False)
+    assert answer.reproduced
+    assert "Recorded with numerics revision 1" in " ".join(answer.notes)
+    assert "dropout differ in the replay" in " ".join(answer.notes)
+
+
 def test_a_run_on_the_plain_cpu_is_replayed_there(tmp_path):
     loop = Loop()
     loop.recorder = Recorder(tmp_path, loop.model, loop.optimizer, loop.scaler, stop=True)
