@@ -41,6 +41,10 @@ bool is_for_fake_tensors() {
 }
 
 bool computes_on_cpu(c10::DispatchKeySet keys) {
+  // An op that makes a tensor from none has no backend yet.
+  if (keys.highestBackendKey() == c10::BackendComponent::InvalidBit) {
+    return keys.has(c10::DispatchKey::BackendSelect);
+  }
   return keys.has_backend(c10::BackendComponent::CPUBit) &&
          !keys.has_backend(c10::BackendComponent::MetaBit);
 }

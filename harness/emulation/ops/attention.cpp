@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "harness/emulation/ops/attention_backend.h"
+#include "harness/emulation/torch_release.h"
 
 namespace amp_regress {
 namespace {

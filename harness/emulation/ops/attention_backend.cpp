@@ -3,10 +3,10 @@
 
 #include <ATen/ATen.h>
 #include <c10/util/env.h>
-#include <torch/version.h>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <initializer_list>
 #include <string>
 #include <utility>
@@ -14,6 +14,7 @@
 #include "harness/dispatch/tensor_elements.h"
 #include "harness/emulation/emulation.h"
 #include "harness/emulation/ops/cuda_kernel.h"
+#include "harness/emulation/torch_release.h"
 
 namespace amp_regress {
 namespace {
@@ -26,7 +27,7 @@ struct AttentionRequest {
         key(tensor_named(call, "key")),
         value(tensor_named(call, "value")),
         mask(tensor_named(call, "attn_mask")),
-        drops(call.find("dropout_p")->toDouble() > 0),
+        dropout(call.find("dropout_p")->toDouble()),
         is_causal(call.find("is_causal")->toBool()),
         enable_gqa(call.find("enable_gqa")->toBool()) {}
 
@@ -34,13 +35,18 @@ struct AttentionRequest {
   at::Tensor key;
   at::Tensor value;
   at::Tensor mask;
-  bool drops;
+  double dropout;
   bool is_causal;
   bool enable_gqa;
   Capability capability = Emulation::current()->profile().capability;
 
   [[nodiscard]] bool is_16_bit() const { return is_low_precision(query.scalar_type()); }
   [[nodiscard]] c10::SymInt width() const { return query.sym_size(3); }
+
+  [[nodiscard]] bool trains() const {
+    return at::GradMode::is_enabled() &&
+           (query.requires_grad() || key.requires_grad() || value.requires_grad());
+  }
 
   [[nodiscard]] bool heads_fit(bool can_share) const {
     return std::ranges::all_of(std::array{key, value}, [&](const at::Tensor& tensor) {
@@ -73,10 +79,8 @@ std::string_view unmet_by_any_fused_kernel(const AttentionRequest& r) {
 }
 
 std::string_view unmet_by_flash(const AttentionRequest& r) {
-  const bool trains = at::GradMode::is_enabled() &&
-                      (r.query.requires_grad() || r.key.requires_grad() || r.value.requires_grad());
-  const bool lacks_memory = trains && r.capability.major == 8 && r.capability.minor >= 6 &&
-                            r.width() > 192 && (r.width() <= 224 || r.drops);
+  const bool lacks_memory = r.trains() && r.capability.major == 8 && r.capability.minor >= 6 &&
+                            r.width() > 192 && (r.width() <= 224 || r.dropout > 0);
   return first_unmet(
       {{r.capability.major >= 8, "compute capability 8.0"},
        {r.is_16_bit(), "fp16 or bf16"},
@@ -102,9 +106,20 @@ std::string_view unmet_by_efficient(const AttentionRequest& r) {
         "the same number of heads in the query, key and value"}});
 }
 
+bool cudnn_takes_head_sizes(const AttentionRequest& r) {
+  const c10::SymInt width = r.width();
+  const c10::SymInt value_width = r.value.sym_size(3);
+  if (width % 8 != 0 || value_width % 8 != 0) return false;
+  if (width <= 128 && value_width <= 128) return true;
+  const bool has_wide_heads =
+      r.capability.major == 9 || (r.capability.major == 10 && is_torch_since(14));
+  if (!has_wide_heads || width > 256 || value_width > 256) return false;
+  return !is_torch_since(14) || !r.trains() || (width == 192 && value_width == 128) ||
+         (width == 256 && value_width == 256);
+}
+
 std::string_view unmet_by_cudnn(const AttentionRequest& r) {
-  const std::int64_t widest = r.capability.major == 9 ? 256 : 128;
-  const auto fits = [&](const c10::SymInt& width) { return width <= widest && width % 8 == 0; };
+  constexpr std::int64_t largest_grid = 65535;
   const at::Context& context = at::globalContext();
   return first_unmet(
       {{r.capability.major >= 8, "compute capability 8.0"},
@@ -113,9 +128,14 @@ std::string_view unmet_by_cudnn(const AttentionRequest& r) {
         "leave to be nondeterministic"},
        {!r.mask.defined() || ((r.mask.dim() == 2 || r.mask.dim() == 4) && !r.mask.requires_grad()),
         "a 2-D or 4-D attn_mask without a gradient"},
-       {fits(r.width()) && fits(r.value.sym_size(3)),
-        "a head size that is a multiple of 8, and at most 128 (256 on an H100)"},
-       {r.key.sym_size(2) != 1 && (!r.drops || r.query.sym_size(2) != 1),
+       {cudnn_takes_head_sizes(r),
+        "a head size that is a multiple of 8, and at most 128 (256 in some cases from an H100 on)"},
+       {!is_torch_since(12) || r.dropout * 16 == std::floor(r.dropout * 16),
+        "a dropout that is a multiple of 1/16"},
+       {!is_torch_since(13) ||
+            (r.query.sym_size(0) <= largest_grid && r.query.sym_size(1) <= largest_grid),
+        "at most 65,535 samples and heads"},
+       {r.key.sym_size(2) != 1 && (r.dropout == 0 || r.query.sym_size(2) != 1),
         "more than one key, and with dropout more than one query"},
        {r.heads_fit(true), "the same number of heads, or enable_gqa"}});
 }
@@ -148,10 +168,6 @@ auto backend_order(const Capability& capability) {
 }
 
 }  // namespace
-
-bool is_torch_since(int minor) {
-  return std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR) >= std::pair(2, minor);
-}
 
 SDPBackend choose_attention_backend(const OpCall& call) {
   const AttentionRequest request(call);

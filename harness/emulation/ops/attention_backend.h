@@ -6,9 +6,6 @@
 
 namespace amp_regress {
 
-/// Whether the LibTorch that this was built for is of release 2.`minor` or later.
-bool is_torch_since(int minor);
-
 /// The backend that PyTorch picks on the emulated GPU, for the arguments of
 /// scaled_dot_product_attention. Throws if none of those that are switched on takes them.
 at::SDPBackend choose_attention_backend(const OpCall& call);

@@ -5,6 +5,7 @@
 
 #include "harness/dispatch/op_hook.h"
 #include "harness/dispatch/tensor_elements.h"
+#include "harness/emulation/torch_release.h"
 
 namespace amp_regress {
 namespace {
@@ -33,8 +34,10 @@ bool normalise_groups(const OpCall& call) {
   const at::Tensor eps = rounded_to(type, at::scalar_tensor(call.find("eps")->toDouble()));
   const auto [variance, exact_mean] =
       at::var_mean(x, at::IntArrayRef{2, 3}, /*unbiased=*/false, /*keepdim=*/true);
-  const at::Tensor mean = rounded_to(type, exact_mean);
-  const at::Tensor inverse_deviation = rounded_to(type, (variance + eps).rsqrt());
+  // The backward pass gets rounded statistics. Before PyTorch 2.13, this one uses those too.
+  const at::ScalarType kept_as = is_torch_since(13) ? at::kFloat : type;
+  const at::Tensor mean = rounded_to(kept_as, exact_mean);
+  const at::Tensor inverse_deviation = rounded_to(kept_as, (variance + eps).rsqrt());
 
   const auto per_channel = [&](const at::Tensor& parameter, double otherwise) {
     return parameter.defined() ? parameter.to(at::kFloat).reshape({groups, -1, 1})

@@ -191,30 +191,6 @@ void widen(const OpCall& call) {
   finish_rounded(call, results_in_fp32(call, copy_arguments(call)), *type, others);
 }
 
-// CUDA's kernel stores each group's mean and inverse deviation in the input's type, and normalises
-// with those.
-void widen_group_norm(const OpCall& call) {
-  const auto type = low_precision_result(call);
-  if (!type) return run_natively(call);
-  const PlainOps plain;
-  std::vector<at::Tensor> results = results_in_fp32(call, copy_arguments(call));
-  const at::Tensor input = call.find("input")->toTensor();
-  const std::int64_t channels = call.find("C")->toInt();
-  const auto per_channel = [&](const at::Tensor& statistic) {
-    return statistic.to(*type).to(at::kFloat).repeat_interleave(channels / statistic.size(1), 1);
-  };
-  const at::Tensor weight = tensor_in(*call.find("weight"));
-  const at::Tensor bias = tensor_in(*call.find("bias"));
-  at::Tensor gain = per_channel(results[2]);
-  if (weight.defined()) gain = gain * weight;
-  at::Tensor shift = -gain * per_channel(results[1]);
-  if (bias.defined()) shift = shift + bias;
-  const at::Tensor values =
-      input.to(at::kFloat).reshape({input.size(0), channels, call.find("HxW")->toInt()});
-  results[0].copy_(at::addcmul(shift.unsqueeze(2), values, gain.unsqueeze(2)).view(input.sizes()));
-  finish_rounded(call, std::move(results), *type, *type);
-}
-
 // CUDA's kernel stores the sum and the count in the result's type, and only then divides.
 void widen_nll_loss2d(const OpCall& call) {
   const auto type = low_precision_result(call);
@@ -241,7 +217,6 @@ void (*widened_handler(const c10::OperatorHandle& op))(const OpCall&) {
   };
   if (!std::ranges::all_of(op.schema().returns(), is_tensor)) return nullptr;
   const std::string_view name = base_name(op.schema());
-  if (name == "native_group_norm") return widen_group_norm;
   if (name == "nll_loss2d_forward") return widen_nll_loss2d;
   if (summing_ops.contains(name) || has_word(name, "upsample")) {
     return widen<OtherResults::like_first>;

@@ -40,7 +40,8 @@ const Rules& rules_for(const OpCall& call) {
 void run_on_gpu(const OpCall& call) {
   const Rules& rules = rules_for(call);
   if (rules.refuse != nullptr) rules.refuse(call);
-  rules.run(call);
+  // An op such as randn has no backend yet, and the op that fills its tensor comes here in turn.
+  call.remaining_keys.has_backend(c10::BackendComponent::CPUBit) ? rules.run(call) : call.run();
 }
 
 // DDP makes its buckets in C++, where nothing says that they are the GPU's.

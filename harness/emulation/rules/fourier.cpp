@@ -9,7 +9,9 @@
 #include "harness/dispatch/op_hook.h"
 #include "harness/emulation/emulation.h"
 #include "harness/emulation/op_table.h"
+#include "harness/emulation/placement.h"
 #include "harness/emulation/rules/rule.h"
+#include "harness/emulation/torch_release.h"
 
 namespace amp_regress {
 namespace {
@@ -49,7 +51,16 @@ void run_in_parts(const OpCall& call) {
 }
 
 void run_fourier_function(const OpCall& call) {
-  if (Emulation::current() == nullptr || !transforms_fp16(call)) return run_in_parts(call);
+  if (Emulation::current() == nullptr || !is_on_gpu(Operands(call).place_of_op())) {
+    return run_in_parts(call);
+  }
+  // From PyTorch 2.14, bf16 gives the results of fp32, though cuFFT may compute them in bf16.
+  if (c10::IValue& input = call.arguments()[0];
+      is_torch_since(14) && input.toTensor().scalar_type() == at::kBFloat16) {
+    Emulation::current()->note_unemulated(call.schema().name() + " (BFloat16)");
+    input = input.toTensor().to(at::kFloat);
+  }
+  if (!transforms_fp16(call)) return run_in_parts(call);
   const auto restore = c10::make_scope_exit(
       [outer = std::exchange(stands_for_fp16, true)] { stands_for_fp16 = outer; });
   run_on_wide_copies(call, at::kHalf, run_in_parts);

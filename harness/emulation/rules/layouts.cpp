@@ -1,9 +1,9 @@
 // Results that stay channels-last on the CPU, and not on CUDA. Code may `view` them.
 #include <ATen/ATen.h>
-#include <torch/headeronly/version.h>
 
 #include "harness/emulation/op_table.h"
 #include "harness/emulation/rules/rule.h"
+#include "harness/emulation/torch_release.h"
 
 namespace amp_regress {
 namespace {
@@ -23,9 +23,8 @@ void upsample_few_channels_contiguous(const OpCall& call) {
 }  // namespace
 
 Rule layout_rule(std::string_view name) {
-  // PyTorch 2.16 has a channels-last kernel.
-  constexpr bool group_norm_is_contiguous = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 16;
-  if (name == "native_group_norm" && group_norm_is_contiguous) return run_contiguous;
+  // PyTorch 2.15 has a channels-last kernel.
+  if (name == "native_group_norm" && !is_torch_since(15)) return run_contiguous;
   const bool is_nearest = name == "upsample_nearest2d" || name == "_upsample_nearest_exact2d";
   return is_nearest ? upsample_few_channels_contiguous : nullptr;
 }

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "harness/dispatch/tensor_elements.h"
 #include "harness/emulation/rules/rule.h"
+#include "harness/emulation/torch_release.h"
 
 namespace amp_regress {
 namespace {
@@ -56,6 +58,18 @@ void refuse_mixed_interpolation(const OpCall& call) {
   }
 }
 
+// The CPU fills a single element by a plain cast, which gives an infinity. That is how `where`
+// takes a number.
+void refuse_overflowing_fill(const OpCall& call) {
+  const bool is_new = call.find("s") != nullptr;
+  const c10::IValue& value = *call.find(is_new ? "s" : "value");
+  if (!value.isScalar()) return;
+  const auto type = is_new ? call.find("dtype")->toOptional<at::ScalarType>()
+                           : call.arguments()[0].toTensor().scalar_type();
+  if (type == at::kHalf) std::ignore = value.toScalar().toHalf();
+  if (type == at::kBFloat16) std::ignore = value.toScalar().toBFloat16();
+}
+
 // These add with atomics, and object to torch.use_deterministic_algorithms.
 void alert_not_deterministic(const OpCall& call) {
   std::string_view name = base_name(call.schema());
@@ -73,7 +87,9 @@ void check_nll_loss2d(const OpCall& call) {
 Rule refusal_of(std::string_view name) {
   static const std::map<std::string_view, Rule> refusals{
       {"_amp_foreach_non_finite_check_and_unscale", refuse_to_unscale_bf16},
-      {"angle", refuse_16_bits},
+      {"angle", is_torch_since(14) ? nullptr : refuse_16_bits},
+      {"fill", refuse_overflowing_fill},
+      {"scalar_tensor", refuse_overflowing_fill},
       {"histc", refuse_16_bits},
       {"igamma", refuse_16_bits},
       {"igammac", refuse_16_bits},

@@ -17,6 +17,7 @@ from amp_regress._emulation import (  # noqa: F401
     card,
     cuda_module,
     flash_attn,
+    fused_encoders,
     generator,
     hub_kernels,
     placement,

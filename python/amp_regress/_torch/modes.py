@@ -29,6 +29,23 @@ def is_active(kind: type[TorchFunctionMode]) -> bool:
 
 
 @contextlib.contextmanager
+def without_own_modes() -> Iterator[None]:
+    """Leaves the user's modes and tensor subclasses in force."""
+    count = _PRIVATE._len_torch_function_stack()
+    modes = [_PRIVATE._pop_torch_function_stack() for _ in range(count)][::-1]
+    users = [mode for mode in modes if not type(mode).__module__.startswith("amp_regress.")]
+    for mode in users:
+        _PRIVATE._push_on_torch_function_stack(mode)
+    try:
+        yield
+    finally:
+        for _ in users:
+            _PRIVATE._pop_torch_function_stack()
+        for mode in modes:
+            _PRIVATE._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
 def in_mode(enter: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
     """PyTorch suspends a mode inside backward(), where hooks and checkpoint replays need it."""
 

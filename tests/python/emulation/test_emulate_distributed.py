@@ -11,6 +11,8 @@ CHECKS = [
     "devices",
     "sums_keep_their_dtype",
     "averages_divide_first",
+    "nccl_takes_more_than_gloo",
+    "shards_can_stay_on_the_host",
     "sound_training_raises_no_alarm",
     "a_scaler_excuses_the_other_ranks_overflow",
     "a_fault_is_found_where_it_was_made",

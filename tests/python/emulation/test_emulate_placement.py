@@ -129,6 +129,13 @@ def test_gradients_and_optimiser_state_are_with_their_weights(command):
         assert state["step"].is_cpu
 
 
+def test_what_pytorch_makes_beside_a_gpu_tensor_is_drawn_there(either):
+    host, gpu = torch.get_rng_state(), torch.cuda.get_rng_state()
+    functional.fractional_max_pool2d(torch.ones(1, 4, 4, device="cuda"), 2, 2)
+    assert torch.equal(torch.get_rng_state(), host)
+    assert not torch.equal(torch.cuda.get_rng_state(), gpu)
+
+
 def test_every_thread_has_the_same_record(command):
     tensors, seen = [torch.ones(2), on_gpu()], []
 

@@ -49,12 +49,20 @@ def test_group_norm_loses_a_tiny_eps_in_fp16():
 
 
 @pytest.mark.parametrize("shape", [(3, 8), (3, 8, 5, 4)])
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="it keeps them in fp32")
 def test_group_norm_uses_its_rounded_statistics(shape):
     x, weight, bias = (torch.randn(each).bfloat16() for each in (shape, 8, 8))
     y, mean, rstd = torch.native_group_norm(x, weight, bias, 3, 8, x[0, 0].numel(), 2, 1e-5)
     normal = ((x.double().view(3, 2, -1) - mean[..., None]) * rstd[..., None]).view(3, 8, -1)
     assert torch.equal(y, (normal * weight[:, None] + bias[:, None]).view(shape).bfloat16())
     torch.testing.assert_close(mean, x.view(3, 2, -1).mean(2))
+
+
+def test_group_norm_keeps_its_mean_in_fp32_from_pytorch_2_13():
+    x = torch.tensor([[[100, 100.5]]]).bfloat16()  # The mean of 100.25 is 100 in bf16.
+    y, mean, _ = torch.native_group_norm(x, None, None, 1, 1, 2, 1, 0)
+    assert y.flatten().tolist() == ([-1, 1] if torch.__version__ >= "2.13" else [0, 2])
+    assert (mean.dtype, mean.item()) == (torch.bfloat16, 100)
 
 
 def test_cumsum_stalls_along_an_outer_axis_and_is_a_tree_along_the_last():

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 from amp_regress import _core, emulate, explain, watch
 
@@ -50,6 +50,33 @@ def averages_divide_first():
     assert _reductions(2**-24, torch.half, dist.ReduceOp.AVG) == {0}
     large = torch.full((2,), 40000, dtype=torch.half, device=DEVICE)
     assert functional.all_reduce(large, "avg", dist.group.WORLD).tolist() == [40000] * 2
+
+
+def nccl_takes_more_than_gloo():
+    def own(*shape, dtype=torch.float):
+        return torch.full(shape, RANK + 1, device=DEVICE).to(dtype)
+
+    dist.all_gather_into_tensor(stacked := own(2, 3), own(3))
+    assert stacked.tolist() == [[1] * 3, [2] * 3]
+    dist.reduce_scatter_tensor(row := own(3), stacked)
+    assert row.tolist() == [2 * RANK + 2] * 3
+    dist.all_gather(uneven := [own(1), own(2)], own(RANK + 1))
+    assert [each.tolist() for each in uneven] == [[1], [2, 2]]
+    fp8 = torch.float8_e4m3fn
+    dist.all_gather_into_tensor(narrow := own(2, dtype=fp8), own(1, dtype=fp8))
+    assert narrow.float().tolist() == [1, 2]
+    dist.all_reduce(counts := own(1, dtype=torch.long) * 3, dist.ReduceOp.AVG)
+    assert counts.item() == 4
+    dist.reduce(total := own(1), 1)
+    assert total.item() == [1, 3][RANK]
+
+
+def shards_can_stay_on_the_host():
+    model = fully_shard(nn.Linear(8, 8), offload_policy=CPUOffloadPolicy())
+    output = model(torch.ones(2, 8, device=DEVICE))
+    output.sum().backward()
+    assert (output.is_cuda, model.weight.is_cpu, model.weight.grad.is_cpu) == (True, True, True)
+    assert model.weight.grad.to_local().unique().tolist() == [2]
 
 
 def _model():

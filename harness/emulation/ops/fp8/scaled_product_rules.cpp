@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/BlasBackend.h>
 #include <ATen/ceil_div.h>
-#include <torch/version.h>
 
 #include <algorithm>
 #include <array>
@@ -14,6 +13,7 @@
 #include "harness/emulation/emulation.h"
 #include "harness/emulation/ops/cuda_kernel.h"
 #include "harness/emulation/ops/fp8/scaled_product.h"
+#include "harness/emulation/torch_release.h"
 
 namespace amp_regress {
 namespace {
@@ -22,7 +22,7 @@ using Recipe = at::blas::ScalingType;
 
 // PyTorch 2.10 to 2.13 check scale_result and then drop it. Later ones also have fp32 results of
 // row-wise products, and any layout on Blackwell.
-constexpr bool is_since_2_14 = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
+constexpr bool is_since_2_14 = is_torch_since(14);
 
 constexpr std::int64_t alignment = 16;
 
