@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pkgutil
+import re
 import sys
 import threading
 import types
@@ -38,18 +39,20 @@ class Target:
         self.until: str | None = None
         self._wrappers: tuple[tuple[int | None, Wrapper], ...] = ()
         self._installed = contextlib.ExitStack()
+        package = name.partition(".")[0]
+        self._is_optional = package != "torch" and package not in sys.stdlib_module_names
+        self._module = re.sub(r"\.[A-Z].*", "", name.rpartition(".")[0])
 
     def find(self) -> tuple[Any, str] | None:
         """Its owner and its attribute, or None where it may be absent and is."""
         owner_name, _, attribute = self.name.rpartition(".")
-        package = owner_name.partition(".")[0]
-        is_optional_package = package != "torch" and package not in sys.stdlib_module_names
-        if is_optional_package and package not in sys.modules:
+        # Importing a part of a package that is itself being imported can break that package.
+        if self._is_optional and self._module not in sys.modules:
             return None
         with contextlib.suppress(AttributeError, ImportError):
             if hasattr(owner := _resolved(owner_name), attribute):
                 return owner, attribute
-        if is_optional_package or not self._is_in_this_version():
+        if self._is_optional or not self._is_in_this_version():
             return None
         raise UnsupportedError(
             f"amp_regress has to replace {self.name}, and PyTorch {torch.__version__} has no such "
@@ -61,8 +64,11 @@ class Target:
         """Sends this thread's calls to `wrapper`. The latest wrapper is the outermost."""
         entry = (None if all_threads else threading.get_ident(), wrapper)
         with _lock:
-            if not self._wrappers and (place := self.find()):
-                self._installed.enter_context(self._replaced(*place))
+            if not self._wrappers and self._is_optional:
+                self._installed.callback(stop_waiting, self._module, self._install)
+                after_import(self._module, self._install)
+            elif not self._wrappers:
+                self._install()
             self._wrappers += (entry,)
         try:
             yield
@@ -81,6 +87,11 @@ class Target:
                 stack.enter_context(_assigned(*place, value))
                 stack.callback(setattr, *place, value)  # Whatever was assigned since is undone too.
             yield
+
+    def _install(self, module: object = None) -> None:
+        with _lock:
+            if place := self.find():
+                self._installed.enter_context(self._replaced(*place))
 
     def _is_in_this_version(self) -> bool:
         # A nightly build of a version already has what that version will have.
@@ -119,7 +130,7 @@ class Target:
 def target(name: str, *, since: str | None = None, until: str | None = None) -> Target:
     """Registers `name`. PyTorch must have it from version `since` on, and before `until`.
 
-    The parts of other packages, such as Triton, are left alone unless those are loaded.
+    The parts of other packages, such as Triton, are left alone until their module is loaded.
     """
     found = registry.setdefault(name, Target(name))
     found.since, found.until = since or found.since, until or found.until
@@ -151,24 +162,7 @@ class PatchSet:
 
     def wrap_once_imported(self, module: str, attribute: str) -> Callable[[Function], Function]:
         """For another package, which may be loaded later or never. It acts on all threads."""
-
-        @contextlib.contextmanager
-        def waiting(wrapper: Wrapper) -> Iterator[None]:
-            with contextlib.ExitStack() as stack:
-
-                def install(_: object) -> None:
-                    found = target(f"{module}.{attribute}")
-                    stack.enter_context(found.wrapped(wrapper, all_threads=True))
-
-                stack.callback(stop_waiting, module, install)
-                after_import(module, install)
-                yield
-
-        def register(wrapper: Function) -> Function:
-            self.meanwhile(functools.partial(waiting, wrapper))
-            return wrapper
-
-        return register
+        return self.wrap(f"{module}.{attribute}", all_threads=True)
 
     def replace(self, owner: str, /, **functions: Callable[..., Any]) -> None:
         """Sends the calls of each of `owner`'s attributes to a function."""

@@ -1,6 +1,8 @@
 """Every patch of PyTorch goes through one registry, which does not skip a target silently."""
 
+import sys
 import threading
+import types
 
 import pytest
 import torch
@@ -38,3 +40,18 @@ def test_wrappers_nest_keep_to_their_thread_and_end_in_any_order():
     assert torch.sign(torch.ones(())) == 10
     second.__exit__(None, None, None)
     assert torch.sign is original
+
+
+def test_another_package_is_patched_once_it_has_imported_the_module(tmp_path, monkeypatch):
+    """A launcher imports PyTorch, and so starts a check, halfway through its own import."""
+    (tmp_path / "loader.py").write_text("class Loader:\n    def size(self): return 1\n")
+    launcher = types.ModuleType("launcher_under_test")
+    launcher.__path__ = [str(tmp_path)]
+    monkeypatch.setitem(sys.modules, launcher.__name__, launcher)
+    with Target("launcher_under_test.loader.Loader.size").wrapped(lambda size, x: size(x) + 1):
+        assert "launcher_under_test.loader" not in sys.modules
+        from launcher_under_test.loader import Loader
+
+        assert Loader().size() == 2
+    assert Loader().size() == 1
+    del sys.modules["launcher_under_test.loader"]
