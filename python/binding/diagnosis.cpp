@@ -336,12 +336,14 @@ void define_diagnosis(py::module_& module) {
            py::arg("reads_once_a_step") = false, py::arg("samples_ops") = false);
   py::class_<Watch>(module, "Watch")
       .def(py::init<const WatchOptions&>(), py::arg("options") = WatchOptions{})
-      .def("has_products",
+      .def("multiply_adds",
            [](const Watch& watch) {
-             return std::ranges::any_of(
-                 watch.observations().sites.modules(),
-                 [](const ModuleWork& one) { return one.multiply_adds > 0; });
+             double sum = 0;
+             for (const auto& one : watch.observations().sites.modules()) sum += one.multiply_adds;
+             return sum;
            })
+      .def("set_rank",
+           [](const Watch& watch, int rank) { watch.observations().sites.set_rank(rank); })
       .def("has_updated_weights",
            [](const Watch& watch) { return watch.observations().sites.has_updated_weights(); })
       .def("note_schedule_ahead", [](const Watch& watch) { ++watch.observations().schedule_lead; })

@@ -55,6 +55,7 @@ class SiteTracker {
   void leave_module();
   void name_tensors(const State& state);
   void begin_step(int step);
+  void set_rank(int rank) { rank_ = rank; }
 
   /// Call for each op, ahead of the queries below.
   void note(const ObservedOp& op);

@@ -42,7 +42,7 @@ class FollowedThread(Listener):
         self._after_step, self._at_limit = after_step, at_limit
         self._request: Request | None = pickle.loads(plan.trial) if plan.trial else None
         self._pid, self._has_begun = os.getpid(), False
-        self._work_at_fork: object = None
+        self._work_at_fork = 0.0
         self._stage: Stage | None = None
         self._name, self._next_report, self._told_of_fault = "", 0.0, False
         self._replay = replay = ScriptReplay(plan.recording) if plan.recording else None
@@ -76,11 +76,11 @@ class FollowedThread(Listener):
     def has_computed(self) -> bool:
         """A forked process has its parent's history, which is not its own."""
         if self._pid != os.getpid():
-            return self._run.watch.has_products() != self._work_at_fork
+            return self._run.watch.multiply_adds() != self._work_at_fork
         is_main = threading.current_thread() is threading.main_thread()
         has_fault = is_main and self._run.watch.first_fault() is not None
         is_foiled = self._replay is not None and self._replay.mismatch is not None
-        return self._has_begun or is_foiled or self._run.watch.has_products() or has_fault
+        return self._has_begun or is_foiled or self._run.watch.multiply_adds() > 0 or has_fault
 
     @property
     def is_inside_a_step(self) -> bool:
@@ -105,7 +105,7 @@ class FollowedThread(Listener):
             self._report(ending, reached_limit and self.ends_the_command)
 
     def note_fork(self) -> None:
-        self._work_at_fork = self._run.watch.has_products()
+        self._work_at_fork = self._run.watch.multiply_adds()
 
     def close(self) -> None:
         self._run.__exit__()
@@ -126,6 +126,9 @@ class FollowedThread(Listener):
             return
         self._pid, self._has_begun = os.getpid(), True
         self._stage, self._next_report, self._told_of_fault = None, 0.0, False
+        rank, world_size = _rank()
+        if world_size > 1:  # A process of mp.spawn learns of its rank only as it runs.
+            self._run.watch.set_rank(rank)
         if self._request is not None and self._is_on_trial:
             self._run.steps.limit = self._request.steps
             self._run.steps.training_follows = self._request.is_training

@@ -173,6 +173,6 @@ class ScriptRun(Listener):
         elif is_cut_short and steps.optimizers and steps.count == 0:
             pass  # It failed in the forward pass of its first step.
         elif steps.has_begun or (
-            not steps.count and (self.watch.has_products() or self.watch.first_fault())
+            not steps.count and (self.watch.multiply_adds() or self.watch.first_fault())
         ):
             steps.end()
