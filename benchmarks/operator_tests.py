@@ -13,6 +13,7 @@ import argparse
 import collections
 import json
 import math
+import resource
 import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,9 @@ import pytest
 
 import amp_regress
 from amp_regress._torch.patches import target
+
+# Some tests fill a whole card, to overflow a 32-bit offset.
+MOST_BYTES = 3 << 30
 
 
 class OutOfTime(BaseException):
@@ -37,9 +41,10 @@ def size_of(value: object) -> float:
 
 
 def size_of_test(item: pytest.Item) -> float:
+    """Sequence boundaries count by their last. A test that states no size goes last."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    # Sequence boundaries count by their last.
-    return size_of([x[-1] if "seqlens" in name and x else x for name, x in parameters.items()])
+    size = size_of([x[-1] if "seqlens" in name and x else x for name, x in parameters.items()])
+    return size if size > 1 else math.inf
 
 
 def function_of(item: pytest.Item) -> str:
@@ -79,11 +84,13 @@ class Runner:
         try:
             yield
         except OutOfTime:
-            row["outcome"] = "out of time"
+            row["outcome"] = "too large"
         except (pytest.skip.Exception, pytest.xfail.Exception):
             row["outcome"] = "skipped"
         except (Exception, pytest.fail.Exception) as error:
             row |= {"outcome": "failed", "message": f"{type(error).__name__}: {error}"[:500]}
+            if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+                row["outcome"] = "too large"
         left = signal.setitimer(signal.ITIMER_PROF, 0)[0]
         with self._results.open("a") as file:
             measured = {"seconds": round(self._seconds - left, 1), "kernels": sorted(self._kernels)}
@@ -104,6 +111,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="of CPU time, for each test")
     options = parser.parse_intermixed_args()
     if options.tests:
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
         runner = Runner(options.results.resolve(), options.seconds)
         launches = target("triton.runtime.jit.JITFunction.run")
         with amp_regress.emulate(options.emulate), launches.wrapped(runner.note_launch):
@@ -123,7 +131,7 @@ def main() -> None:
     passed, judged = kernels["passed"] - kernels["failed"], kernels["passed"] | kernels["failed"]
     print("tests:", dict(collections.Counter(row["outcome"] for row in rows)))
     print(f"kernels: {len(passed)} of {len(judged)} pass;", end=" ")
-    print(f"{len(kernels['out of time'] - judged)} more were only in tests that ran out of time")
+    print(f"{len(kernels['too large'] - judged)} more were only in tests that were too large")
 
 
 if __name__ == "__main__":

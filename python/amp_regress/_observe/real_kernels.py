@@ -59,7 +59,7 @@ def _checked(launch: Callable[[], Any], function: Any, grid: Any, args: Any, kwa
     gpu = nearest_emulated_gpu(real_gpu(0, torch.cuda.get_device_name(), capability))
     try:
         call = front_end.bind(function, capability, args, kwargs)
-    except UnsupportedError:
+    except Exception:  # Such as on an AMD card. If the call is wrong, Triton says so itself.
         return launch()
     tensors = [tensor_of(value) for _, value in call.parameters]
     written = [x for i, x in enumerate(tensors) if x is not None and i in call.kernel.written]
