@@ -14,7 +14,7 @@ from amp_regress._emulation.thread import emulated_gpu, is_emulating, patches
 from amp_regress._errors import UnsupportedError
 from amp_regress._kernels import front_end, launch
 
-# Only a package that is loaded gets patched, and the program may import this one later.
+# Its driver can only be substituted once it is loaded, and the program may import it later.
 if importlib.util.find_spec("triton"):
     with contextlib.suppress(ImportError):
         importlib.import_module("triton")
@@ -118,7 +118,7 @@ class _Driver:
         return torch.cuda
 
     def get_device_properties(self, device: Any) -> dict[str, int]:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         return {
             "max_shared_mem": card.shared_memory_per_block_optin,
             "max_num_regs": card.regs_per_multiprocessor,

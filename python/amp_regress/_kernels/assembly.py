@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from amp_regress._kernels.blocks import Block, Data
@@ -112,7 +113,8 @@ def _run(instructions: list[_Instruction], *operands: Data) -> Data:
             condition = registers[each.predicate] ^ each.is_negated
             result = torch.where(condition, result, registers[each.target])
         registers[each.target] = result
-    return torch.broadcast_tensors(registers["$0"], *operands)[0]
+    result = registers["$0"]
+    return result.expand(np.broadcast_shapes(result.shape, *(each.shape for each in operands)))
 
 
 @handles("tt.elementwise_inline_asm")

@@ -53,7 +53,8 @@ class Memory:
         if dtype not in self._views:
             with unobserved():
                 length = self.storage.nbytes() // dtype.itemsize
-                self._views[dtype] = torch.zeros(0, dtype=dtype).set_(self.storage, 0, (length,))
+                empty = torch.zeros(0, dtype=dtype)
+                self._views[dtype] = empty.set_(self.storage, 0, (length,), (1,))
         return self._views[dtype]
 
 

@@ -255,7 +255,7 @@ def _atomic(op: Op, frame: Frame, pointer: Block, *operands: Block) -> Block:
     elif kind not in _UPDATES:
         raise op.unsupported(f"the atomic operation {kind}")
     elif len(operands) == 2:
-        operands, mask = operands[:1], operands[1]
+        mask, operands = operands[1], operands[:1]
     if mask is not None and not mask.data.any():
         return _zeros(pointer)
 

@@ -64,7 +64,7 @@ def _checked(launch: Callable[[], Any], function: Any, grid: Any, args: Any, kwa
     tensors = [tensor_of(value) for _, value in call.parameters]
     written = [x for i, x in enumerate(tensors) if x is not None and i in call.kernel.written]
     with unobserved():
-        before = {_key(each): each.untyped_storage().clone() for each in written}
+        before = {_key(each): _copy(each.untyped_storage(), each.device) for each in written}
     result = launch()
     with unobserved():
         spoiled = [x.data for x in written if _is_spoiled(x, _on(before[_key(x)], x))]
@@ -81,6 +81,11 @@ def _checked(launch: Callable[[], Any], function: Any, grid: Any, args: Any, kwa
 
 def _key(tensor: torch.Tensor) -> int:
     return storage_id(tensor.untyped_storage())
+
+
+def _copy(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return as_bytes.to(device, copy=True).untyped_storage()
 
 
 def _on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
@@ -122,7 +127,7 @@ def _replayed(
                 continue
             if (key := _key(tensor)) not in copies:
                 source = before.get(key, tensor.untyped_storage())
-                copies[key] = torch.UntypedStorage(source.nbytes()).copy_(source)
+                copies[key] = _copy(source, torch.device("cpu"))
             parameters.append((name, copy := _on(copies[key], tensor)))
             outputs += [copy] if key in before else []
     try:
