@@ -51,7 +51,8 @@ class Verdict:
         lines = []
         if changes := self.changes:
             written, removed = (
-                [shown_path(str(each)) for each in paths]
+                # The working folder's files first, or a library's cache would fill the line.
+                [shown_path(str(each)) for each in sorted(paths, key=_is_elsewhere)]
                 for paths in (changes.written, changes.removed)
             )
             if written:
@@ -69,6 +70,10 @@ class Verdict:
         if self.report is None or not self.report.is_training:
             return False
         return Settings.unpacked(self.report.written).precision != "fp32"
+
+
+def _is_elsewhere(path: Path) -> bool:
+    return not path.is_relative_to(Path.cwd())
 
 
 def _listed(names: Sequence[str], in_detail: bool) -> str:
