@@ -45,6 +45,7 @@ nav:
       - explanation/diagnosis.md
       - explanation/gradient_check.md
       - explanation/emulation.md
+      - explanation/compiled_code.md
       - explanation/private_copies.md
       - explanation/kernels.md
       - explanation/goldens.md

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <utility>
 
+#include "harness/diagnosis/causes/compiled_code.h"
 #include "harness/diagnosis/causes/torch_messages.h"
 #include "harness/diagnosis/fixes/fix_search.h"
 #include "harness/io/input_error.h"
@@ -45,7 +46,7 @@ Explanation with_reruns(const Evidence& evidence, Trials& trials, const ExplainO
   explanation.seconds_to_locate = seconds_after(start);
   options.on_known(explanation);
 
-  const Diagnosis diagnosis = diagnose(evidence, trials);
+  const Diagnosis diagnosis = with_compiler_blamed(diagnose(evidence, trials), evidence, trials);
   explanation.first_fault = diagnosis.fault ? diagnosis.fault : evidence.nonfinite;
   explanation.cause = diagnosis.cause;
   explanation.reason = diagnosis.reason;

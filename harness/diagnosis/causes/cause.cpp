@@ -33,6 +33,7 @@ std::string_view name_of(Cause cause) {
                              "precisions_disagree",
                              "sum_rounded_away",
                              "constant_rounded_away",
+                             "compiled_code",
                              "fp8_stale_scale",
                              "fp8_nonfinite_scale",
                              "fp8_outliers",

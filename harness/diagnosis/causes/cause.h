@@ -34,6 +34,7 @@ enum class Cause : std::uint8_t {
   precisions_disagree,
   sum_rounded_away,
   constant_rounded_away,
+  compiled_code,
   fp8_stale_scale,
   fp8_nonfinite_scale,
   fp8_outliers,

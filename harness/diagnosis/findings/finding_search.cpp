@@ -28,6 +28,7 @@ void FindingSearch::note(const ObservedOp& op, const OpCall& call, double loss_s
       !op.outputs().empty() && is_low_precision(op.outputs()[0].tensor.scalar_type());
   if (gives_16_bits && known_ops_.emplace(&op.schema(), sites_.phase()).second) writes_ = true;
   if (writes_) writer_.write(op, call);
+  if (is_whole_step_) opaque_updates_.note(op, sites_);
   fp8_.note(op, call, is_whole_step_);
   if (looks_for_underflow_ && sites_.phase() == Phase::backward && !op.inputs().empty()) {
     underflow_.note(op, sites_, loss_scale, readings_);
@@ -51,6 +52,7 @@ void FindingSearch::end_step() {
   fp8_.end_step();
   if (!writes_) return;
   examine(tally_);
+  opaque_updates_.end_step(sites_, tally_);
   tally_.end_step();
   writer_.clear();
 }

@@ -9,6 +9,7 @@
 #include "harness/diagnosis/findings/early_clipping.h"
 #include "harness/diagnosis/findings/fp8/fp8_search.h"
 #include "harness/diagnosis/findings/gradient_underflow.h"
+#include "harness/diagnosis/findings/opaque_updates.h"
 #include "harness/diagnosis/findings/tally.h"
 #include "harness/diagnosis/findings/tape/tape_writer.h"
 
@@ -53,6 +54,7 @@ class FindingSearch {
   Fp8Search fp8_;
   GradientUnderflow underflow_;
   EarlyClipping clipping_;
+  OpaqueUpdates opaque_updates_;
   Tally tally_;
   bool writes_ = true;
   bool is_whole_step_ = true;

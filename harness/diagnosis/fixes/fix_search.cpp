@@ -272,7 +272,7 @@ FixesTried search_for_fixes(const Evidence& evidence, const Diagnosis& diagnosis
     cure_finding(*finding, evidence, search);
     return search.tried();
   }
-  if (is_among(cause, {nonfinite_input, nonfinite_state, fails_in_fp32_too})) {
+  if (is_among(cause, {nonfinite_input, nonfinite_state, fails_in_fp32_too, compiled_code})) {
     search.try_remedies();
     return search.tried();
   }

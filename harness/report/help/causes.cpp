@@ -47,6 +47,13 @@ constexpr auto cause_table = std::to_array<HelpEntry>({
      .to_confirm = "After `backward()`, list the trainable parameters whose `.grad` is `None`.",
      .to_fix = "Pass `cache_enabled=False` to autocast, or leave the autocast region after each "
                "forward pass."},
+    {.name = "compiled_code",
+     .meaning = "The run fails only under `torch.compile`. Its fused kernels compute in fp32 and "
+                "drop the casts between their ops, so code that relies on a rounding, such as "
+                "Kahan summation, computes something else.",
+     .to_confirm = "Run with `TORCHINDUCTOR_EMULATE_PRECISION_CASTS=1`, or without compiling.",
+     .to_fix = "Set `torch._inductor.config.emulate_precision_casts = True`, or put "
+               "`@torch.compiler.disable` on the function that needs its roundings."},
     {.name = "scaled_twice",
      .meaning = "The loss is multiplied by two loss scales, and only one is divided out. Even in "
                 "fp32, the gradients are larger than they are without a scaler.",

@@ -9,17 +9,20 @@ from typing import Any
 import torch
 
 from amp_regress import _core
+from amp_regress._compiled.regions import as_inductor_computes
 from amp_regress._core import Gpu
 from amp_regress._core.emulation import OpenEmulation
 from amp_regress._emulation import (  # noqa: F401
     attention_backends,
     autocast,
     card,
+    cuda_graphs,
     cuda_module,
     flash_attn,
     fused_encoders,
     generator,
     hub_kernels,
+    library_optimizers,
     placement,
     serialization,
     streams,
@@ -30,7 +33,6 @@ from amp_regress._emulation import (  # noqa: F401
 )
 from amp_regress._emulation.thread import patched_for, patches
 from amp_regress._errors import UnemulatedOpWarning
-from amp_regress._torch.compiler import eager_compile
 from amp_regress._torch.distributed import nccl_as_gloo
 
 
@@ -75,7 +77,7 @@ class Emulation(contextlib.ContextDecorator):
             stack.enter_context(patched_for(self.gpu, self._is_whole_command))
             stack.enter_context(generator.drawing_on_gpu())
             if outermost:
-                stack.enter_context(eager_compile())
+                stack.enter_context(as_inductor_computes())
                 stack.enter_context(nccl_as_gloo())
             stack.enter_context(autocast.restoring_switches(outermost))
             stack.enter_context(placement.placing())
@@ -118,8 +120,8 @@ def emulate(gpu: str | Gpu, *, rounding_variant: int = 0) -> Emulation:
     - Autocast follows CUDA's op lists, `GradScaler` is on, and PyTorch's TF32 switches apply.
     - `torch.cuda` answers with the card's name and capability. Streams and events have nothing to
       wait for, and memory statistics are 0.
-    - `torch.compile` runs eagerly. Compiled kernels keep some values in fp32, and so may round
-      differently.
+    - A function under `torch.compile` runs op by op, and rounds where Inductor's fused kernels do.
+      CUDA graphs are captured and replayed.
     - From compute capability 8.0 on, `import flash_attn` gives a stand-in for version 2.8.3, with
       `flash_attn_func`, its `varlen` and packed forms, `bert_padding` and `layers.rotary`. It has
       no `flash_attn_with_kvcache` or `block_table`, and returns no attention probabilities.

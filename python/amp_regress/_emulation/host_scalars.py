@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from amp_regress._core.placement import draws_on_gpu
+from amp_regress._torch.tensors import unobserved
 
 _NAMES = ("add", "div", "divide", "mul", "multiply", "sub", "subtract", "true_divide")
 # Each with the function that also takes a number first; an op in place has none.
@@ -35,7 +36,8 @@ def _as_number(scalar: Any, other: Any) -> float | None:
         return None
     if draws_on_gpu(scalar) or not draws_on_gpu(other):
         return None
-    number = float(scalar)
+    with unobserved():  # It is no graph break, and no wait for the GPU.
+        number = float(scalar)
     return number if math.isfinite(number) else None  # A watch follows the others as tensors.
 
 

@@ -1,5 +1,7 @@
 """Remembers where the emulation has sent this process down another path than a GPU would."""
 
+from amp_regress._compiled import notes
+
 _used: dict[str, None] = {}
 
 
@@ -9,4 +11,4 @@ def note(sentence: str) -> None:
 
 def used() -> list[str]:
     """A sentence for each stand-in that has changed what this process ran."""
-    return list(_used)
+    return [*_used, *notes.not_checked()]

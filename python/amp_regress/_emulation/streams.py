@@ -84,7 +84,6 @@ patches.replace(
     Event=_Event,
     Stream=_Stream,
     default_stream=lambda *_, **__: _STREAM,
-    is_current_stream_capturing=lambda: False,
     stream=lambda stream: contextlib.nullcontext(),
 )
 patches.replace("torch.Tensor", record_stream=_nothing)

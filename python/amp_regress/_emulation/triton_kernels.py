@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from amp_regress._compiled.regions import one_kernel
 from amp_regress._core.placement import Place, call_placed
+from amp_regress._emulation import cuda_graphs
 from amp_regress._emulation.thread import emulated_gpu, is_emulating, patches
 from amp_regress._errors import UnsupportedError
 from amp_regress._kernels import front_end, launch
@@ -22,7 +24,11 @@ if importlib.util.find_spec("triton"):
 
 def run(call: front_end.Call, grid: Any) -> None:
     arguments = (call, launch.grid_of(call, grid), emulated_gpu().capability)
-    call_placed(launch.launch, arguments, {}, Place.gpu)
+    start = functools.partial(call_placed, launch.launch, arguments, {}, Place.gpu)
+    tensors = [x for _, value in call.parameters if (x := launch.tensor_of(value)) is not None]
+    with one_kernel(tensors):
+        cuda_graphs.note_kernel(start, tensors)
+        start()
 
 
 class _Compiled:

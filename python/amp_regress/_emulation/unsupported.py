@@ -25,7 +25,6 @@ _refuse_kernel = _refuse(
     "emulate() cannot run custom CUDA kernels. "
     "Use the same computation in PyTorch's own ops, or a real GPU."
 )
-_refuse_graph = _refuse("emulate() cannot capture CUDA graphs. Run the step eagerly.")
 _refuse_fake_mode = _refuse(
     "CppFakeTensorMode would switch the emulated arithmetic off as it ends. "
     "Use FakeTensorMode, or enter it outside emulate()."
@@ -49,12 +48,7 @@ def _start_cuda(original: Callable[[], None]) -> None:
     original()
 
 
-patches.replace(
-    "torch.cuda",
-    _compile_kernel=_refuse_kernel,
-    make_graphed_callables=_refuse_graph,
-    CUDAGraph=_refuse_graph,
-)
+patches.replace("torch.cuda", _compile_kernel=_refuse_kernel)
 patches.replace("torch.cuda.jiterator._JittedFunction", __call__=_refuse_kernel)
 _FAKE_MODE = target("torch._subclasses.fake_tensor.CppFakeTensorMode.__enter__", since="2.16")
 patches.wrap(_FAKE_MODE)(_refuse_fake_mode)

@@ -111,9 +111,11 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
-    """Without the wrappers of Accelerate and Lightning."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-        optimizer = inner
+    """Without the wrappers of Accelerate and Lightning, or DeepSpeed's, which is no Optimizer."""
+    inner = getattr(optimizer, "optimizer", None)
+    while hasattr(inner, "param_groups"):
+        optimizer = inner if isinstance(inner, Optimizer) else optimizer
+        inner = getattr(inner, "optimizer", None)
     return optimizer
 
 

@@ -14,6 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from amp_regress._observe.deepspeed import ENGINE_BACKWARD, ENGINE_STEP, dynamic_scaler_of
 from amp_regress._observe.events import Call, Listener, UnobservedScaler, Update
 from amp_regress._observe.look_ahead import LookAhead
 from amp_regress._observe.model import ModelView, innermost
@@ -37,6 +38,7 @@ _PREPARED_LOADERS = [
 ]
 _AUTOCAST = target("torch.autocast.__enter__")
 _MODULE_CALL = target("torch.nn.Module._call_impl")
+_REPLAYED_CALL = target("amp_regress._emulation.cuda_graphs.repeat_forward")
 _BACKWARD = target("torch.autograd.backward")
 _SCALE = target("torch.amp.GradScaler.scale")
 _SCALER_STEP = target("torch.amp.GradScaler.step")
@@ -78,6 +80,9 @@ class Observer:
         }
         self._hooks = contextlib.ExitStack()
         self._loaders_to_follow: list[Target] = []
+        self._follows_engines = False
+        self._updates_ahead_of_engine: int | None = None
+        """While DeepSpeed's engine takes its step."""
         self._module_depth = 0
         self._look_ahead = LookAhead()
         self._in_backward = False
@@ -96,6 +101,7 @@ class Observer:
                 (_NEXT_BATCH, self._next_batch, {"on_batch", "replace_batch"}),
                 (_AUTOCAST, self._enter_autocast, {"on_autocast", "around_autocast"}),
                 (_MODULE_CALL, self._call_module, module_events),
+                (_REPLAYED_CALL, self._replay_module, module_events),
                 (_SCALE, self._scale, {"on_scale", "around_scale"}),
                 (_BACKWARD, self._backward, {"on_loss", "after_backward", "around_backward"}),
                 (_SCHEDULER_STEP, self._scheduler_step, {"on_schedule", "around_schedule"}),
@@ -117,6 +123,8 @@ class Observer:
             list(_PREPARED_LOADERS) if wanted & {"on_batch", "replace_batch"} else []
         )
         self._follow_prepared_loaders()
+        self._follows_engines = False
+        self._follow_engines()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -147,6 +155,7 @@ class Observer:
     def _new_optimizer(self, original: _Original, optimizer: Optimizer, *a: Any, **k: Any) -> None:
         original(optimizer, *a, **k)
         self._follow_prepared_loaders()  # A script has imported Accelerate by now, if it will.
+        self._follow_engines()
         self.steps.note_new_optimizer(optimizer)
         self._tell("on_new_optimizer", optimizer)
 
@@ -154,6 +163,38 @@ class Observer:
         for loader in [each for each in self._loaders_to_follow if each.find()]:
             self._loaders_to_follow.remove(loader)
             self._hooks.enter_context(self._wrapped(loader, self._prepared_batches))
+
+    def _follow_engines(self) -> None:
+        if not self._follows_engines and ENGINE_STEP.find():
+            self._follows_engines = True
+            self._hooks.enter_context(self._wrapped(ENGINE_BACKWARD, self._engine_backward))
+            self._hooks.enter_context(self._wrapped(ENGINE_STEP, self._engine_step))
+
+    def _engine_backward(self, original: _Original, engine: Any, *a: Any, **k: Any) -> Any:
+        if scaler := dynamic_scaler_of(engine):
+            self._tell("on_scale", scaler, None)
+        return original(engine, *a, **k)
+
+    def _engine_step(self, original: _Original, engine: Any, *a: Any, **k: Any) -> None:
+        optimizer = innermost(engine.optimizer)
+        if self._any_thread and optimizer not in self.steps.optimizers:
+            original(engine, *a, **k)
+            return
+        self._updates_ahead_of_engine = self._updates
+        try:
+            original(engine, *a, **k)
+            if not self._has_engine_updated():
+                self._tell("after_update", self._begin_update(optimizer, withheld=True))
+        finally:
+            self._updates_ahead_of_engine = None
+        self.steps.end_if_complete()
+
+    def _has_engine_updated(self) -> bool:
+        return self._updates_ahead_of_engine not in (None, self._updates)
+
+    def _end_step_if_complete(self) -> None:
+        if self._updates_ahead_of_engine is None:
+            self.steps.end_if_complete()
 
     def _prepared_batches(self, original: _Original, loader: Any) -> Iterator[Any]:
         batches = original(loader)
@@ -210,6 +251,10 @@ class Observer:
             elif other:
                 self._tell("after_other_module")
 
+    def _replay_module(self, original: _Original, module: Module, nodes: object) -> None:
+        """A CUDA graph's inputs are in place already."""
+        self._call_module(lambda *_, **__: original(module, nodes), module)
+
     def _scale(self, original: _Original, scaler: GradScaler, outputs: Any) -> Any:
         if not scaler.is_enabled() or isinstance(scaler, UnobservedScaler):
             return original(scaler, outputs)
@@ -251,7 +296,7 @@ class Observer:
         updates_before = self._updates
         try:
             result = original(scaler, optimizer, *a, **k)
-            if self._updates == updates_before:
+            if self._updates == updates_before and not self._has_engine_updated():
                 self._tell("after_update", self._begin_update(inner, withheld=True))
         except BaseException:
             take_scale_back(optimizer)
@@ -263,7 +308,7 @@ class Observer:
     def _scaler_update(self, original: _Original, scaler: GradScaler, *a: Any, **k: Any) -> None:
         original(scaler, *a, **k)
         if scaler.is_enabled() and not isinstance(scaler, UnobservedScaler):
-            self.steps.end_if_complete()
+            self._end_step_if_complete()
 
     def _scheduler_step(self, original: _Original, scheduler: Any, *a: Any, **k: Any) -> None:
         self._tell("on_schedule", scheduler)
@@ -285,6 +330,8 @@ class Observer:
             self._stepping = {key: run for key, run in self._stepping.items() if run[0] in frames}
         if optimizer in self._stepping or innermost(optimizer) is not optimizer:
             return None  # A subclass calls its parent's step, or a wrapper its optimiser's.
+        if self._has_engine_updated():
+            return None
         begun: list[Update] = []
         self._stepping[optimizer] = (_callers_frame(), begun)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -310,7 +357,7 @@ class Observer:
         for update in begun:
             self._tell("after_update", update)
         if self._stepping_scaler is None and not self._stepping:
-            self.steps.end_if_complete()
+            self._end_step_if_complete()
 
 
 def _callers_frame() -> types.FrameType | None:

@@ -9,6 +9,7 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from amp_regress._compiled.notes import inductor_calls
 from amp_regress._core import diagnosis
 from amp_regress._observe.events import Call, Listener, Update
 from amp_regress._observe.model import ModelView
@@ -48,6 +49,11 @@ class TrainingSetup:
     """Those that take more than one floating-point tensor, or return more without autocast."""
     checks_dtypes: dict[str, bool] = field(default_factory=dict)
     """For each other precision that was tried: whether the loop refuses that one's dtype."""
+    earlier_compiled_calls: int = field(default_factory=inductor_calls)
+
+    @property
+    def has_compiled_code(self) -> bool:
+        return inductor_calls() > self.earlier_compiled_calls
 
     @property
     def narrow_dtype(self) -> torch.dtype | None:

@@ -5,6 +5,7 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from amp_regress._compiled import places
 from amp_regress._core import diagnosis
 from amp_regress._observe import source_lines  # noqa: F401  It gives each fault its line.
 from amp_regress._observe.events import Call, Listener, Update
@@ -20,15 +21,18 @@ class ModuleFeed(Listener):
 
     def on_module(self, name: str) -> None:
         self._watch.enter_module(name)
+        places.note_module(self._watch, name)
 
     def after_module(self, name: str, call: Call, output: Any) -> None:
         self._watch.leave_module()
+        places.note_module_end()
 
     def on_other_module(self, path: str) -> None:
-        self._watch.enter_module(path)
+        self.on_module(path)
 
     def after_other_module(self) -> None:
         self._watch.leave_module()
+        places.note_module_end()
 
 
 class LoopFeed(ModuleFeed):

@@ -21,12 +21,14 @@ from amp_regress._rerun.settings import (
     DTYPES,
     FP32_STATE,
     FP32_WEIGHTS,
+    KEEP_CASTS,
     NO_AUTOCAST_CACHE,
     Settings,
     device_type,
 )
 from amp_regress._rerun.weight_jitter import WeightJitter
 from amp_regress._torch.autocast import with_dtype
+from amp_regress._torch.compiler import keeping_casts
 from amp_regress._torch.modes import in_mode
 from amp_regress._torch.tensors import unobserved
 from amp_regress._torch.tf32 import tf32
@@ -90,6 +92,8 @@ class Precision(Listener):
                 stack.enter_context(in_mode(lambda: self._mode))
             if lines := self._settings.fp32_lines:
                 stack.enter_context(in_mode(lambda: LinesInFp32(lines, self._device)))
+            if self._settings.remedy == KEEP_CASTS:
+                stack.enter_context(keeping_casts())
             if self._settings.remedy == NO_AUTOCAST_CACHE:  # For a region around the whole loop.
                 stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
                 torch.set_autocast_cache_enabled(False)

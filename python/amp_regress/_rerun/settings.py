@@ -24,9 +24,13 @@ DTYPES = {
 UNSCALE_FIRST, FP32_WEIGHTS = "unscale_first", "fp32_weights"
 UNSCALE_ONCE, NO_AUTOCAST_CACHE = "unscale_once", "no_autocast_cache"
 FP32_STATE, ADD_AUTOCAST = "fp32_state", "fp32_weights_with_autocast"
-HOLD_SCHEDULE = "hold_schedule"
+HOLD_SCHEDULE, KEEP_CASTS = "hold_schedule", "keep_casts"
 # Changes to the loop itself that a rerun can make: each in words, and the lines that apply it.
 REMEDIES = {
+    KEEP_CASTS: (
+        "Have torch.compile keep the roundings of eager mode",
+        "torch._inductor.config.emulate_precision_casts = True  # ahead of the first compiled call",
+    ),
     UNSCALE_FIRST: (
         "Unscale the gradients before clipping or otherwise changing them",
         "scaler.unscale_(optimizer)  # after the last backward()",
@@ -115,6 +119,7 @@ def settings_of(setup: TrainingSetup, gpu: Gpu, fixed_scale: float) -> Settings:
 
 def remedies_for(setup: TrainingSetup, has_narrow_weights: bool) -> list[str]:
     applies = {
+        KEEP_CASTS: setup.has_compiled_code,
         UNSCALE_ONCE: bool(setup.scalers),
         UNSCALE_FIRST: bool(setup.scalers),
         HOLD_SCHEDULE: bool(setup.scalers),

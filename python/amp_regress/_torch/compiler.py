@@ -1,16 +1,21 @@
-"""Runs `torch.compile`d code eagerly, so that each of its ops can be emulated and watched."""
+"""Keeps Dynamo from compiling, and tells of each call that it would have compiled."""
 
 import contextlib
+import dataclasses
 import functools
-import os
-import sys
-from collections.abc import Callable
-from typing import Any
+import inspect
+import threading
+import traceback
+import types
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
 # Optimisers import this on first use anyway. Here it cannot take an emulated GPU for a real one.
 import torch._dynamo
+import torch._inductor.config
 
 from amp_regress._torch import flex_attention
 from amp_regress._torch.patches import PatchSet, target
@@ -18,20 +23,59 @@ from amp_regress._torch.patches import PatchSet, target
 _patches = PatchSet()
 
 
-def eager_compile() -> contextlib.AbstractContextManager[None]:
-    """Meanwhile this thread's compiled functions run eagerly. The first to run says so."""
-    return _patches.applied()
+@dataclasses.dataclass(frozen=True)
+class CompiledCall:
+    """A call of what `torch.compile` returned."""
+
+    function: Any
+    """Or the module."""
+    backend: str
+    options: Mapping[str, Any]
+    is_full_graph: bool
+
+    def option(self, name: str) -> Any:
+        """As `options=` gives it, or else as `torch._inductor.config` does."""
+        return self.options[name] if name in self.options else getattr(torch._inductor.config, name)
 
 
-@functools.cache
-def _say_once() -> None:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        return
-    print(
-        "amp_regress: torch.compile runs eagerly here. Compiled kernels keep some intermediate "
-        "values in fp32, so they may round differently.",
-        file=sys.stderr,
-    )
+def keeping_casts() -> Any:
+    """A context, in which compiled code rounds as eager code does."""
+    return torch._inductor.config.patch(emulate_precision_casts=True)
+
+
+def has_attention_pattern(number: int) -> bool:
+    """Inductor numbers the forms of attention that it fuses, and releases add to them."""
+    folder = Path(torch._inductor.__file__).parent / "fx_passes" / "serialized_patterns"
+    return (folder / f"_sfdp_pattern_{number}.py").exists()
+
+
+class Follower(Protocol):
+    def enter(self, call: CompiledCall) -> Callable[[], None]:
+        """Returns what to call once the function has returned or raised."""
+
+    def disable(self, frame: types.FrameType) -> None:
+        """A function with `torch.compiler.disable` runs for as long as this frame does."""
+
+    def one_kernel(self, operands: Any) -> contextlib.AbstractContextManager[None]:
+        """The ops meanwhile stand for a kernel that Inductor takes as it is."""
+
+
+class _Thread(threading.local):
+    follower: Follower
+
+    def __init__(self) -> None:
+        self.ended: list[Callable[[], None]] = []
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def followed_by(follower: Follower) -> Iterator[None]:
+    """Meanwhile this thread's compiled functions run their own Python code."""
+    _thread.follower = follower
+    with _patches.applied():
+        yield
 
 
 def _unless_exporting(wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,12 +89,56 @@ def _unless_exporting(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
+def _dynamos_frame() -> types.FrameType:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(
+        each for each in frames if each.f_code.co_filename == torch._dynamo.eval_frame.__file__
+    )
+
+
+def _call_of(function: Any, callback: Any, is_full_graph: bool) -> CompiledCall:
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    name = getattr(callback, "compiler_name", None) or getattr(callback, "__name__", "")
+    options = callback.config if isinstance(callback, torch._TorchCompileInductorWrapper) else {}
+    # Dynamo puts a function of its own around PyTorch's modules.
+    if getattr(function, "__globals__", None) is vars(torch._dynamo.external_utils):
+        function = inspect.getclosurevars(function).nonlocals.get("fn", function)
+    owner = getattr(function, "__self__", None)
+    function = owner if isinstance(owner, torch.nn.Module) else function
+    return CompiledCall(function, str(name), options, is_full_graph)
+
+
+def _is_users_choice(disabled: Any) -> bool:
+    """PyTorch disables Dynamo in parts that it compiles another way, as it does checkpoints."""
+    is_pytorchs = str(getattr(disabled, "__module__", "")).startswith("torch.")
+    return not is_pytorchs and getattr(disabled, "__name__", "") != "__torch_dispatch__"
+
+
 @_patches.wrap("torch._dynamo.eval_frame._callback_from_stance")
 @_unless_exporting
-def _choose_no_compiler(original: Callable[..., Any], callback: Any) -> None:
-    """As `set_stance("force_eager")` does, but for this thread alone."""
-    if original(callback):
-        _say_once()
+def _choose_no_compiler(original: Callable[..., Any], given: Any) -> None:
+    """Dynamo's wrapper asks this just ahead of the call, also if it was made before our patches."""
+    frame = _dynamos_frame()
+    wrapper = frame.f_locals
+    if "fn" not in wrapper:  # Dynamo's context is entered by hand.
+        return
+    if given is None:
+        if _is_users_choice(wrapper["fn"]):
+            _thread.follower.disable(frame)
+    elif (callback := original(given)) and not torch._dynamo.config.disable:
+        call = _call_of(wrapper["fn"], callback, wrapper["self"].fullgraph)
+        wrapper["cleanups"].append(
+            functools.partial(_thread.ended.append, _thread.follower.enter(call))
+        )
+
+
+@_patches.wrap("torch._dynamo.eval_frame._maybe_set_eval_frame")
+def _leave(original: Callable[..., Any], callback: Any) -> Any:
+    """The wrapper's last call. Until then, it would undo the end of a dispatch mode."""
+    while _thread.ended:
+        _thread.ended.pop()()
+    return original(callback)
 
 
 @_patches.wrap(target("torch._dynamo.eval_frame.set_fullgraph_compiled_frame_count", since="2.16"))
@@ -74,7 +162,8 @@ def _warn(original: Callable[..., None], warning_id: str, *args: Any, **kwargs: 
 @_patches.wrap("torch._higher_order_ops.flex_attention.FlexAttentionHOP.__call__")
 @_unless_exporting
 def _flex_attention(_: Any, operator: Any, *args: Any) -> Any:
-    return flex_attention.attend(*args)
+    with _thread.follower.one_kernel(args[:3]):
+        return flex_attention.attend(*args)
 
 
 @_patches.wrap("torch._higher_order_ops.cond.CondOp.__call__")

@@ -116,8 +116,6 @@ def test_what_needs_cuda_itself_stops():
             on_cuda(torch.ones(1, device="cuda"))
         with pytest.raises(UnsupportedError, match="custom CUDA"):
             torch.cuda.jiterator._create_jit_fn("template <typename T> T f(T x) { return x; }")(1)
-        with pytest.raises(UnsupportedError, match="CUDA graphs"):
-            torch.cuda.CUDAGraph()
         with pytest.raises(UnsupportedError, match="needs CUDA itself"):
             torch.cuda.cudart().cudaHostRegister(0, 0, 0)
         with pytest.raises(UnsupportedError, match="needs CUDA itself"):

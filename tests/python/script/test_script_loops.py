@@ -89,7 +89,7 @@ def test_steps_are_counted(project, name):
     project.write("train.py", HEAD + SET_UP + LOOPS[name])
     whole = project.run("train.py", 0)
     assert whole.answer["steps"] == 5
-    assert whole.stderr.count("torch.compile runs eagerly") == (name == "compiled")
+    assert whole.stderr.count("torch.compile compiles") == (name == "compiled")
     assert project.run("--steps 3 train.py", 0).answer["steps"] == 3
 
 

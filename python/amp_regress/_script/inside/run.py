@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.optim import Optimizer
 
+from amp_regress._compiled.regions import as_inductor_computes
 from amp_regress._core import Gpu, checks, diagnosis, placement, real_gpu
 from amp_regress._core.diagnosis import Fault
 from amp_regress._emulation.context import Emulation, emulate, whole_command
@@ -21,7 +22,6 @@ from amp_regress._script.inside.models import Models
 from amp_regress._script.inside.replay import ScriptReplay
 from amp_regress._script.inside.steps import ScriptSteps
 from amp_regress._script.inside.tracer import ScriptTracer
-from amp_regress._torch.compiler import eager_compile
 from amp_regress._torch.tensors import local_part, without_modes
 
 Change = contextlib.AbstractContextManager[object]
@@ -33,7 +33,7 @@ def gpu_of(profile: str | None) -> Gpu:
 
 
 def computing_as(gpu: Gpu) -> contextlib.AbstractContextManager[Emulation | None]:
-    return whole_command(gpu) if gpu.emulated else eager_compile()
+    return whole_command(gpu) if gpu.emulated else as_inductor_computes()
 
 
 class ScriptRun(Listener):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from amp_regress._compiled import places
 from amp_regress._core import diagnosis
 from amp_regress._observe.events import Call
 from amp_regress._observe.model import ModelView
@@ -41,9 +42,11 @@ class ScriptTracer(Tracer):
     def on_module(self, name: str) -> None:
         self._depth += 1
         self.watch.enter_module(name)
+        places.note_module(self.watch, name)
 
     def after_module(self, name: str, call: Call, output: Any) -> None:
         self.watch.leave_module()
+        places.note_module_end()
         self._depth -= 1
         if self._depth == 0 and self._is_inferring:
             self._is_inferring = False

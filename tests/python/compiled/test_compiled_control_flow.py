@@ -1,4 +1,4 @@
-"""Compiled code runs eagerly under emulation."""
+"""The operators that rely on Dynamo run without it."""
 
 import pytest
 import torch
@@ -10,26 +10,6 @@ from torch.nn.attention.flex_attention import (
 )
 
 from amp_regress import emulate, watch
-from amp_regress._torch import compiler
-
-
-def test_compiled_code_runs_eagerly_says_so_once_and_compiles_again_afterwards(capsys):
-    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
-    zero = torch.zeros(())
-    assert compiled(zero) == 1
-    compiler._say_once.cache_clear()
-    for context in (emulate("a100"), compiler.eager_compile()):
-        with context:
-            assert compiled(zero) == 0
-    assert compiled(zero) == 1
-    assert capsys.readouterr().err.count("torch.compile runs eagerly") == 1
-
-
-def test_a_compiled_model_has_the_gpus_arithmetic():
-    with emulate("gtx1660"):
-        model = torch.nn.Conv2d(64, 4, 3).cuda().half()
-        x = torch.randn(1, 64, 5, 5, device="cuda").half()
-        assert torch.equal(torch.compile(model, fullgraph=True)(x), model(x))
 
 
 def test_control_flow_passes_gradients_to_what_it_captures():
