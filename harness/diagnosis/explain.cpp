@@ -95,6 +95,7 @@ Explanation without_reruns(const TrainingLoop& loop, const Evidence& evidence) {
                           .measure = measure_name(evidence.trace),
                           .losses = evidence.losses,
                           .headroom = evidence.headroom,
+                          .measured = evidence.measured,
                           .unemulated_ops = evidence.trace.unemulated_ops};
   if (const auto& error = evidence.trace.error) {
     explanation.error = {.text = *error};

@@ -79,7 +79,7 @@ std::string notes_text(const Explanation& explanation) {
   if (explanation.unseen && judge(explanation).outcome) {
     text += fmt::format("Not checked: {}\n", *explanation.unseen);
   }
-  for (const std::string& gap : explanation.not_checked) {
+  for (const std::string& gap : all_not_checked(explanation)) {
     text += fmt::format("Not checked: {}\n", gap);
   }
   for (const std::string& note : explanation.notes) text += fmt::format("Note: {}\n", note);
@@ -98,7 +98,8 @@ std::vector<std::string> brief_sections(const Explanation& explanation) {
           error_text(explanation),
           cause_text(explanation, false),
           fixes_text(explanation, false),
-          is_clean(explanation) ? summarize(explanation.headroom) : "",
+          is_clean(explanation) ? summarize(explanation.measured) + summarize(explanation.headroom)
+                                : "",
           notes_text(explanation)};
 }
 
@@ -117,6 +118,7 @@ std::vector<std::string> detailed_sections(const Explanation& explanation) {
   sections.push_back(error_text(explanation));
   sections.push_back(cause_text(explanation, true));
   sections.push_back(fixes_text(explanation, true));
+  sections.push_back(describe(explanation.measured));
   if (explanation.outcome == Outcome::healthy) {
     sections.push_back("Headroom, in bits below overflow; a dynamic loss scale is divided out\n" +
                        describe(explanation.headroom));
@@ -126,6 +128,12 @@ std::vector<std::string> detailed_sections(const Explanation& explanation) {
 }
 
 }  // namespace
+
+std::vector<std::string> all_not_checked(const Explanation& explanation) {
+  std::vector<std::string> gaps = explanation.not_checked;
+  gaps.insert(gaps.end(), explanation.measured.gaps.begin(), explanation.measured.gaps.end());
+  return gaps;
+}
 
 std::string summarize(const Explanation& explanation, bool in_detail) {
   std::string text;

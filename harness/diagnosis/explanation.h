@@ -9,6 +9,7 @@
 #include "harness/diagnosis/findings/finding.h"
 #include "harness/diagnosis/fixes/fix.h"
 #include "harness/diagnosis/observed/fault.h"
+#include "harness/diagnosis/shadow/measured.h"
 #include "harness/diagnosis/watch/headroom.h"
 #include "harness/trace/cell_name.h"
 #include "harness/trace/divergence.h"
@@ -51,11 +52,15 @@ struct Explanation {
   std::vector<Fix> fixes;  ///< Cheapest first.
   std::vector<std::string> tried_in_vain;
   Headroom headroom;
+  Measured measured;  ///< Its gaps count among `not_checked`.
   std::vector<std::string> unemulated_ops;
   std::vector<std::string> notes;  ///< What the answer does not cover.
   double seconds_to_locate = 0;
   double seconds = 0;
 };
+
+/// Those of `not_checked`, and those of the shadow.
+std::vector<std::string> all_not_checked(const Explanation& explanation);
 
 /// What happened, where, why, and what to do.
 std::string describe(const Explanation& explanation);

@@ -79,11 +79,27 @@ Json json_of(const Fix& fix) {
           {"loss_scales", fix.loss_scales}};
 }
 
+Json json_of(const Effect& effect) {
+  return {{"on", name_of(effect.on)},
+          {"error", json_number(effect.error)},
+          {"without", json_number(effect.without)},
+          {"is_estimate", effect.is_estimate}};
+}
+
+Json json_of(const Measured& measured) {
+  Json modules = Json::object();
+  for (const ModuleError& row : measured.modules) modules[row.module] = row.gradient_error;
+  return {{"gradient_error", json_or_null(measured.gradient_error)},
+          {"output_error", json_or_null(measured.output_error)},
+          {"modules", modules}};
+}
+
 Json json_of(const Finding& finding) {
   Json object{{"kind", name_of(finding.kind)}};
   object.update(json_of(finding.site));
   object.update({{"text", finding.text},
                  {"size", json_number(finding.size)},
+                 {"effect", finding.effect ? json_of(*finding.effect) : Json()},
                  {"modules", finding.modules},
                  {"cause", name_of(finding.cause)},
                  {"advice", advice_on(finding)}});
@@ -138,6 +154,7 @@ std::string explanation_json(const Explanation& explanation) {
        {"allowed", explanation.allowed ? json_of(*explanation.allowed) : Json()},
        {"findings", array_of(explanation.findings)},
        {"allowed_findings", array_of(explanation.allowed_findings)},
+       {"measured", json_of(explanation.measured)},
        {"losses", explanation.losses ? json_of(*explanation.losses) : Json()},
        {"error", explanation.error ? json_of(*explanation.error) : Json()},
        {"cause", has_cause ? Json(name_of(explanation.cause)) : Json()},
@@ -150,7 +167,7 @@ std::string explanation_json(const Explanation& explanation) {
          {"periods", array_of(headroom.periods)}}},
        {"unemulated_ops", explanation.unemulated_ops},
        {"unseen", json_or_null(explanation.unseen)},
-       {"not_checked", explanation.not_checked},
+       {"not_checked", all_not_checked(explanation)},
        {"reproduced", json_or_null(explanation.reproduced)},
        {"interrupted", explanation.interrupted},
        {"notes", explanation.notes},

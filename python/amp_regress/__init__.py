@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from amp_regress._checks.gradients import GradientDistance as GradientDistance
     from amp_regress._core import Gpu as Gpu
     from amp_regress._core import __version__ as __version__
+    from amp_regress._core.diagnosis import Effect as Effect
     from amp_regress._core.diagnosis import Fault as Fault
     from amp_regress._core.diagnosis import Finding as Finding
     from amp_regress._core.diagnosis import Fix as Fix
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
 # and those that do not use it must not wait for PyTorch, or fail over it.
 _MODULES = {
     "CheckFailed": "_checks.gate",
+    "Effect": "_core.diagnosis",
     "Emulation": "_emulation.context",
     "Explanation": "_checks.explain",
     "Fault": "_core.diagnosis",

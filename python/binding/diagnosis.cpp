@@ -105,7 +105,18 @@ void define_findings(py::module_& module) {
       .def_property_readonly("dtype", [](const Fault& fault) { return fault.result.dtype; })
       .def_property_readonly("swallowed",
                              [](const Fault& fault) { return fault.swallowed_by.has_value(); });
+  py::class_<Effect>(module, "Effect")
+      .def_property_readonly("on", name_in(&Effect::on))
+      .def_readonly("error", &Effect::error)
+      .def_readonly("without", &Effect::without)
+      .def_readonly("is_estimate", &Effect::is_estimate);
+  described<Measured>(module, "Measured")
+      .def("summary", [](const Measured& measured) { return summarize(measured); })
+      .def_readonly("gradient_error", &Measured::gradient_error)
+      .def_readonly("output_error", &Measured::output_error)
+      .def_readonly("gaps", &Measured::gaps);
   with_site(described<Finding>(module, "Finding"))
+      .def_readonly("effect", &Finding::effect)
       .def_property_readonly("kind", name_in(&Finding::kind))
       .def_property_readonly("cause", name_in(&Finding::cause))
       .def_readonly("text", &Finding::text)
@@ -186,6 +197,7 @@ void define_findings(py::module_& module) {
           [](Explanation& one, std::vector<Fix> fixes) { one.fixes = std::move(fixes); })
       .def("summary", [](const Explanation& one, bool all) { return summarize(one, all); })
       .def("details", &describe_in_detail)
+      .def_readonly("measured", &Explanation::measured)
       .def_readonly("headroom", &Explanation::headroom)
       .def_readonly("unemulated_ops", &Explanation::unemulated_ops)
       .def("json", &explanation_json);
@@ -357,6 +369,9 @@ void define_diagnosis(py::module_& module) {
       .def("stop", &Watch::stop)
       .def("enter_module", &Watch::enter_module)
       .def("leave_module", &Watch::leave_module)
+      .def("wants_outputs", &Watch::wants_outputs)
+      .def("note_outputs", &Watch::note_outputs)
+      .def("measured", &Watch::measured)
       .def("name_tensors", &Watch::name_tensors)
       .def("begin_step", &Watch::begin_step)
       .def("set_loss_scale", &Watch::set_loss_scale)

@@ -180,6 +180,7 @@ Evidence evidence_from(const Watch& watch, const Trace& trace, const State& stat
     evidence.trace.unemulated_ops.assign(ops.begin(), ops.end());
   }
   evidence.headroom = watch.headroom();
+  evidence.measured = watch.measured();
   evidence.modules = seen.sites.modules();
   evidence.nonfinite = watch.first_fault();
   evidence.unfit_number = seen.unfit_number;

@@ -16,6 +16,7 @@ struct Evidence {
   Trace trace;
   Outcome outcome = Outcome::healthy;
   Headroom headroom;
+  Measured measured;
   std::vector<ModuleWork> modules;
   std::vector<Finding> findings;
   std::vector<Finding> allowed_findings;

@@ -70,9 +70,10 @@ void note_noisy_difference(const TapeOp& op, const TapeOp& use, const RoundingEr
       "{} leaves an error of about {:.2g}, which is {} of the difference that {} takes{}",
       step.errors.describe(error.origin), error.absolute, percent(error.absolute / size),
       op_and_line(op.site), &use == &op ? "" : " and " + use.site.op + " then uses");
-  tally.note_damage(
-      rule_for(op),
-      {.site = step.tape.ops[error.origin].site, .size = error.absolute / size, .text = text});
+  tally.note_damage(rule_for(op), {.site = step.tape.ops[error.origin].site,
+                                   .size = error.absolute / size,
+                                   .text = text,
+                                   .can_be_refuted = !step.errors.is_stored(error.origin)});
 }
 
 void judge_residual(const TapeOp& op, const ExaminedStep& step, Tally& tally) {
@@ -164,7 +165,10 @@ void judge_spread(const TapeOp& op, const ExaminedStep& step, Tally& tally) {
       "differ by only {:.2g}",
       step.errors.describe(error.origin), percent(share), op_and_line(op.site), median_of(sizes),
       median_of(spreads));
-  tally.note_damage(spread_rule, {.site = origin.site, .size = share, .text = text});
+  tally.note_damage(spread_rule, {.site = origin.site,
+                                  .size = share,
+                                  .text = text,
+                                  .can_be_refuted = !step.errors.is_stored(error.origin)});
 }
 
 }  // namespace

@@ -14,12 +14,28 @@ std::string file_and_line(const SourceLine& source) {
   return fmt::format("{}:{}", source.file.substr(source.file.rfind('/') + 1), source.line);
 }
 
+std::string effect_in_words(const Effect& effect) {
+  const std::string error =
+      effect.on == EffectOn::choices
+          ? fmt::format("{} of {} differ from fp32's", percent(effect.error), effect.subject)
+          : fmt::format("{} are {} off", effect.subject, percent(effect.error));
+  std::string text = fmt::format("{}; with {} in fp32, {}{}.", error, effect.exact,
+                                 effect.is_estimate ? "an estimated " : "",
+                                 effect.without < 1e-5 ? "0%" : percent(effect.without));
+  text[0] = static_cast<char>(std::toupper(text[0]));
+  return text;
+}
+
 }  // namespace
 
+std::string_view name_of(EffectOn on) {
+  return std::array{"gradients", "state", "choices", "outputs"}.at(static_cast<std::size_t>(on));
+}
+
 std::string_view name_of(FindingKind kind) {
-  return std::array{"lost_gradients", "lost_updates",  "flushed_values",
-                    "clipped_values", "merged_values", "disagreement",
-                    "cancellation",   "long_sums",     "lost_constants"}
+  return std::array{"lost_gradients", "lost_updates",  "flushed_values", "clipped_values",
+                    "merged_values",  "disagreement",  "cancellation",   "long_sums",
+                    "lost_constants", "rounding_error"}
       .at(static_cast<std::size_t>(kind));
 }
 
@@ -59,7 +75,8 @@ std::string_view advice_on(const Finding& finding) {
       "Compute both sides in the same precision, best in fp32.",
       "Compute this in fp32, with autocast off, up to the op that takes the difference.",
       "Keep the running sum in fp32, and cast it once it is complete.",
-      "Apply the constant in fp32, or choose one that this format can hold."}
+      "Apply the constant in fp32, or choose one that this format can hold.",
+      "Compute this in fp32, with autocast and TF32 off."}
       .at(static_cast<std::size_t>(finding.kind));
 }
 
@@ -82,6 +99,7 @@ std::string describe(const Finding& finding) {
     reason[0] = static_cast<char>(std::toupper(reason[0]));
     text += fmt::format("\n  {}.", reason);
   }
+  if (finding.effect) text += "\n  " + effect_in_words(*finding.effect);
   return text + fmt::format("\n  {}\n  Read more: {} help {}\n", advice_on(finding), program_name(),
                             name_of(finding.kind));
 }

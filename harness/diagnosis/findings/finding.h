@@ -23,9 +23,24 @@ enum class FindingKind : std::uint8_t {
   cancellation,
   long_sums,
   lost_constants,
+  rounding_error,  ///< Measured, and of none of the other kinds.
 };
 
 std::string_view name_of(FindingKind kind);
+
+enum class EffectOn : std::uint8_t { gradients, state, choices, outputs };
+
+std::string_view name_of(EffectOn on);
+
+/// What the fp32 shadow has measured. Errors are relative in the L2 norm, or a share of choices.
+struct Effect {
+  EffectOn on = EffectOn::gradients;
+  double error = 0;
+  double without = 0;        ///< With the finding's lines exact.
+  bool is_estimate = false;  ///< No later step has tried them so.
+  std::string subject;       ///< "the gradients"
+  std::string exact;         ///< "this line"
+};
 
 struct Finding {
   FindingKind kind = FindingKind::lost_updates;
@@ -36,6 +51,9 @@ struct Finding {
   std::vector<std::string> modules;  ///< All in which this line does the same, worst first.
   std::optional<Site> made_at;       ///< Of a running sum: the op that chose its format.
   std::optional<Fault> fault;        ///< The same, where it can be the place of a failed run.
+  std::optional<Effect> effect;
+  /// It rests on a modelled error, and so goes if the shadow finds that its line does no harm.
+  bool can_be_refuted = false;
 };
 
 /// What tells a finding in another run, which may be another process.

@@ -22,6 +22,11 @@ bool is_examined_for_underflow(int count) {
 
 }  // namespace
 
+void FindingSearch::note_start(const ObservedOp& op, const OpCall& call) {
+  fp8_.note_start(op);
+  shadow_.note_start(op, call);
+}
+
 void FindingSearch::note(const ObservedOp& op, const OpCall& call, double loss_scale) {
   // Code that runs only now and then, such as an average of every tenth step, shows by a new op.
   const bool gives_16_bits =
@@ -30,6 +35,7 @@ void FindingSearch::note(const ObservedOp& op, const OpCall& call, double loss_s
   if (writes_) writer_.write(op, call);
   if (is_whole_step_) opaque_updates_.note(op, sites_);
   fp8_.note(op, call, is_whole_step_);
+  shadow_.note(op, call, loss_scale);
   if (looks_for_underflow_ && sites_.phase() == Phase::backward && !op.inputs().empty()) {
     underflow_.note(op, sites_, loss_scale, readings_);
   }
@@ -50,6 +56,7 @@ void FindingSearch::examine(Tally& tally) {
 
 void FindingSearch::end_step() {
   fp8_.end_step();
+  shadow_.end_step();
   if (!writes_) return;
   examine(tally_);
   opaque_updates_.end_step(sites_, tally_);
@@ -60,6 +67,17 @@ void FindingSearch::end_step() {
 void FindingSearch::begin_step(int count) {
   writes_ = is_whole_step_ = is_examined(count);
   looks_for_underflow_ = is_examined_for_underflow(count);
+  shadow_.begin_step(count, tally_.findings());
+}
+
+Measured FindingSearch::measured() const {
+  Measured measured = shadow_.measured();
+  if (writer_.has_left_out_ops()) {
+    measured.gaps.emplace_back(
+        "small damage late in a very long step, where only the fp32 shadow looked for large "
+        "errors");
+  }
+  return measured;
 }
 
 std::vector<Finding> FindingSearch::findings() {
@@ -69,7 +87,7 @@ std::vector<Finding> FindingSearch::findings() {
   std::vector<Finding> all;
   std::ranges::merge(so_far.findings(), fp8_.findings(), std::back_inserter(all), {},
                      &Finding::kind, &Finding::kind);
-  return all;
+  return shadow_.with_measurements(std::move(all));
 }
 
 }  // namespace amp_regress

@@ -12,6 +12,7 @@
 #include "harness/diagnosis/findings/opaque_updates.h"
 #include "harness/diagnosis/findings/tally.h"
 #include "harness/diagnosis/findings/tape/tape_writer.h"
+#include "harness/diagnosis/shadow/shadow.h"
 
 namespace amp_regress {
 
@@ -19,9 +20,13 @@ namespace amp_regress {
 class FindingSearch {
  public:
   FindingSearch(const SiteTracker& sites, Readings& readings)
-      : sites_(sites), readings_(readings), writer_(sites, readings), fp8_(sites, readings) {}
+      : sites_(sites),
+        readings_(readings),
+        writer_(sites, readings),
+        fp8_(sites, readings),
+        shadow_(sites, readings) {}
 
-  void note_start(const ObservedOp& op) { fp8_.note_start(op); }
+  void note_start(const ObservedOp& op, const OpCall& call);
   void note(const ObservedOp& op, const OpCall& call, double loss_scale);
   /// Once the op's ranges are known, which on a GPU may be at the end of the step.
   void note_values(const ObservedOp& op, const ScalerTracker& scaler) {
@@ -37,11 +42,16 @@ class FindingSearch {
   /// Worst first, once for each module, and with the step so far. Call it after `judge_readings`.
   std::vector<Finding> findings();
 
+  /// Call it after `judge_readings`.
+  [[nodiscard]] Measured measured() const;
+
   /// Call each time that the readings have been read.
   void judge_readings() {
     underflow_.judge(tally_);
     fp8_.judge();
+    shadow_.settle();
   }
+  [[nodiscard]] Shadow& shadow() { return shadow_; }
   [[nodiscard]] const GradientUnderflow& underflow() const { return underflow_; }
   [[nodiscard]] const EarlyClipping& clipping() const { return clipping_; }
 
@@ -52,6 +62,7 @@ class FindingSearch {
   Readings& readings_;
   TapeWriter writer_;
   Fp8Search fp8_;
+  Shadow shadow_;
   GradientUnderflow underflow_;
   EarlyClipping clipping_;
   OpaqueUpdates opaque_updates_;

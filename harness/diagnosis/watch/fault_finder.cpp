@@ -193,6 +193,10 @@ void FaultFinder::note(const ObservedOp& op) {
 
   const OriginPointer inherited = carried_by_inputs(op);
   if (inherited && !inherited->is_mask) note_use(op, inherited, bad == outputs.end());
+  // As in where(spread > 0, spread, nan), when the constant is not selected.
+  if (inherited && inherited->is_mask && bad == outputs.end() && op.base_name() == "where") {
+    inherited->reached_loss = false;
+  }
 
   const OriginPointer origin = bad == outputs.end() ? nullptr : origin_of(op, *bad, inherited);
   for (const Operand& output : outputs) {

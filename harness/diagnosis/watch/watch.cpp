@@ -16,7 +16,7 @@ namespace amp_regress {
 void Watch::Observations::note_start(const OpCall& call) {
   const ObservedOp& op = running_.emplace(call, /*may_wait=*/!postponed_);
   if (postponed_) postponed_->measure_inputs(op, sites.is_storing_gradient());
-  findings.note_start(op);
+  findings.note_start(op, call);
   if (op.inputs().empty() || op.inputs()[0].tensor.scalar_type() != at::kHalf) return;
   for (const double number : op.numbers()) {
     if (!std::isfinite(number) || std::abs(number) <= largest_value_of(at::kHalf)) continue;
@@ -104,11 +104,23 @@ void Watch::stop() {
   observations_->end_step();
 }
 
-void Watch::enter_module(const std::string& path) { observations_->sites.enter_module(path); }
+void Watch::enter_module(const std::string& path) {
+  observations_->sites.enter_module(path);
+  observations_->findings.shadow().note_module_call(path);
+}
 
 void Watch::leave_module() { observations_->sites.leave_module(); }
 
-void Watch::name_tensors(const State& state) { observations_->sites.name_tensors(state); }
+bool Watch::wants_outputs() const { return observations_->findings.shadow().wants_outputs(); }
+
+void Watch::note_outputs(const std::vector<at::Tensor>& outputs) {
+  observations_->findings.shadow().note_outputs(outputs);
+}
+
+void Watch::name_tensors(const State& state) {
+  observations_->sites.name_tensors(state);
+  observations_->findings.shadow().note_names();
+}
 
 void Watch::begin_step(int step) {
   Observations& all = *observations_;
@@ -131,6 +143,11 @@ std::vector<Finding> Watch::findings() const { return observations_->findings_so
 
 std::vector<Finding> Watch::allowed_findings() const {
   return observations_->findings_so_far(true);
+}
+
+Measured Watch::measured() const {
+  observations_->catch_up();
+  return observations_->findings.measured();
 }
 
 Headroom Watch::headroom() const {

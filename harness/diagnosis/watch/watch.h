@@ -8,6 +8,7 @@
 #include "harness/diagnosis/findings/finding.h"
 #include "harness/diagnosis/observed/allow_list.h"
 #include "harness/diagnosis/observed/fault.h"
+#include "harness/diagnosis/shadow/measured.h"
 #include "harness/diagnosis/watch/headroom.h"
 #include "harness/training/state.h"
 
@@ -40,6 +41,10 @@ class Watch {
   void enter_module(const std::string& path);
   void leave_module();
 
+  /// After that: what the module has returned, by which a run that does not train is judged.
+  [[nodiscard]] bool wants_outputs() const;
+  void note_outputs(const std::vector<at::Tensor>& outputs);
+
   /// Names the tensors that outlive a step: "model.PATH" for a parameter or a buffer, and
   /// "optimizer.PATH.KEY" for its optimiser state. That ties an update to its module. It keeps none
   /// of them alive, and may be called again when there are more.
@@ -63,6 +68,9 @@ class Watch {
 
   /// Those that the allow list has set aside.
   [[nodiscard]] std::vector<Finding> allowed_findings() const;
+
+  /// How far the run is from its shadow in fp32.
+  [[nodiscard]] Measured measured() const;
 
   [[nodiscard]] Headroom headroom() const;
 

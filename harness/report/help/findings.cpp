@@ -1,7 +1,12 @@
-// One entry for each FindingKind, in their order.
+// One entry for each FindingKind, in their order. The last takes its numbers from the shadow's.
+#include <fmt/format.h>
+
 #include <array>
+#include <string>
+#include <vector>
 
 #include "harness/report/help/topics.h"
+#include "harness/trace/shadow_thresholds.h"
 
 namespace amp_regress {
 namespace {
@@ -75,7 +80,9 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "log-probabilities in DPO, cosines near 1, and a variance computed as E[x²] - E[x]².\nThe "
          "finding names the op that rounded, and its text names the op that suffers. Ahead of an "
          "exponential, the error also has to reach 0.004 nats. Ahead of a root, a logarithm or a "
-         "division, as in `log(1 - p)`, it is enough that a fifth of the values suffer.",
+         "division, as in `log(1 - p)`, it is enough that a fifth of the values suffer. The "
+         "finding "
+         "is dropped if the fp32 shadow measures that nothing gains from its line being exact.",
      .to_confirm = "Compute the difference from fp32 inputs too, and compare the two.",
      .to_fix = "Compute everything from the first op to the second in fp32, with autocast off."},
     {.name = "long_sums",
@@ -96,8 +103,36 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
      .to_fix = "Apply the constant in fp32, or choose one that the format can hold."},
 });
 
+std::string meaning_of_rounding_error() {
+  using namespace thresholds;
+  return fmt::format(
+      "The fp32 shadow has measured a large error, and at most {} lines make most of it. Where the "
+      "error grew in a way that another kind describes, the finding has that kind's name "
+      "instead.\nAn error is large at {:g}% of the gradients, at their largest so far. In "
+      "inference, it is large at {:g}% of an output, or {:g}% of that output's variation along its "
+      "last axis. A ranking such as `topk` counts once {:g}% of its picks differ from fp32's, and "
+      "its scores' error is {:g}% of their spread. A frozen tensor counts if writes that cancel in "
+      "fp32 have changed it.\nWith the named lines in fp32, at most {:g}% of the error may be "
+      "left. Rounding to fp8 is not blamed.",
+      most_culprits, 100 * harmful_gradient_error, 100 * harmful_output_error,
+      100 * harmful_variation_error, 100 * harmful_choice_error, 100 * harmful_score_noise,
+      100 * left_by_a_cure);
+}
+
 }  // namespace
 
-std::span<const HelpEntry> finding_entries() { return finding_table; }
+std::span<const HelpEntry> finding_entries() {
+  static const std::string meaning = meaning_of_rounding_error();
+  static const std::vector<HelpEntry> entries = [] {
+    std::vector<HelpEntry> all(finding_table.begin(), finding_table.end());
+    all.push_back({.name = "rounding_error",
+                   .meaning = meaning,
+                   .to_confirm = "Run the named line in fp32, and compare the two runs' results.",
+                   .to_fix = "Compute that line in fp32, with autocast and TF32 off. Merge an "
+                             "adapter into a copy of the weights."});
+    return all;
+  }();
+  return entries;
+}
 
 }  // namespace amp_regress

@@ -73,6 +73,16 @@ class Explanation:
         return self._core.findings
 
     @property
+    def gradient_error(self) -> float | None:
+        """How far the gradients are from those of the fp32 shadow, relative to their L2 norm."""
+        return self._core.measured.gradient_error
+
+    @property
+    def output_error(self) -> float | None:
+        """The same for the model's outputs, in a run that does not train."""
+        return self._core.measured.output_error
+
+    @property
     def ok(self) -> bool:
         """Healthy, with no finding, no fault that a later op hid, and no recorded spike again."""
         return self._core.ok
@@ -94,7 +104,9 @@ class Explanation:
         that were `tried_in_vain`; what was `allowed`, and the `allowed_findings`; and under
         `losses` the `final` loss, the fp32 `control`'s, the `allowed_gap` and the number of
         `sound_runs` behind it. A fault also has its autograd `node`, `inputs`, `result`,
-        `loss_scale`, `share`, `swallowed_by` and `showed_at`. What does not apply is null.
+        `loss_scale`, `share`, `swallowed_by` and `showed_at`. `measured` has `gradient_error`,
+        `output_error`, and the gradient error of each of the `modules`. What does not apply is
+        null.
         """
         return self._core.json()
 

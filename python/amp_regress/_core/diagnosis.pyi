@@ -73,6 +73,37 @@ class Fault(_AtSite):
     def summary(self) -> str:
         """The line at fault, and what happened there."""
 
+class Effect:
+    """What the fp32 shadow has measured of a finding.
+
+    Examples:
+        >>> layer = torch.nn.Embedding(1000, 1)
+        >>> optimizer = torch.optim.SGD(layer.parameters())
+        >>> with amp_regress.emulate("a100"), amp_regress.watch(layer) as watch:
+        ...     for times in torch.randint(1000, (2, 256)):
+        ...         rounded = times.bfloat16()
+        ...         (layer(times)[:, 0] * rounded.float().sin()).sum().backward()
+        ...         optimizer.step()
+        >>> effect = watch.findings[0].effect
+        >>> effect.on, effect.error > 0.5, effect.without < 0.01
+        ('gradients', True, True)
+    """
+
+    on: str
+    """One of "gradients", "state", "choices" or "outputs"."""
+    error: float
+    """Relative to fp32's values, in the L2 norm. For choices, it is the share that differ."""
+    without: float
+    """The same error with the finding's lines in fp32."""
+    is_estimate: bool
+    """Whether the run ended before a step could measure `without`."""
+
+class Measured:
+    gradient_error: float | None
+    output_error: float | None
+    gaps: list[str]
+    def summary(self) -> str: ...
+
 class Finding(_AtSite):
     """Damage that stays finite, and is visible at one op.
 
@@ -100,6 +131,8 @@ class Finding(_AtSite):
     """All modules in which this line does the same, worst first."""
     advice: str
     """What usually cures it."""
+    effect: Effect | None
+    """The error with and without its line, where the fp32 shadow found that it matters."""
 
 class Margin(_AtSite):
     """How close one op came to overflow.
@@ -210,6 +243,7 @@ class Explanation:
     reason: str
     fixes: list[Fix]
     headroom: Headroom
+    measured: Measured
     unemulated_ops: list[str]
     gpu: str
     steps: int
@@ -243,6 +277,9 @@ class Watch:
     def stop(self) -> None: ...
     def enter_module(self, path: str, /) -> None: ...
     def leave_module(self) -> None: ...
+    def wants_outputs(self) -> bool: ...
+    def note_outputs(self, outputs: Sequence[Tensor], /) -> None: ...
+    def measured(self) -> Measured: ...
     def name_tensors(self, state: Mapping[str, Tensor], /) -> None: ...
     def begin_step(self, step: int, /) -> None: ...
     def set_loss_scale(self, scale: float, is_dynamic: bool, /) -> None: ...
@@ -284,7 +321,12 @@ class TrainingLoop:
         """None, as at first, measures it."""
     def add_remedy(self, name: str, change: str, pytorch: str, only_for: str, /) -> None: ...
     def explain(
-        self, new_run: Callable[..., object], search: bool, progress: Callable[[str], object], on_known: Callable[[Explanation], object], /
+        self,
+        new_run: Callable[..., object],
+        search: bool,
+        progress: Callable[[str], object],
+        on_known: Callable[[Explanation], object],
+        /,
     ) -> Explanation: ...
     def explain_watched(
         self,

@@ -48,6 +48,16 @@ class Watch:
         return self._started().findings()
 
     @property
+    def gradient_error(self) -> float | None:
+        """How far the gradients are from those of the fp32 shadow, relative to their L2 norm."""
+        return self._started().measured().gradient_error
+
+    @property
+    def output_error(self) -> float | None:
+        """The same for the model's outputs, in a run that does not train."""
+        return self._started().measured().output_error
+
+    @property
     def headroom(self) -> Headroom:
         """The ops that came closest to overflow, and the share of gradients that underflowed."""
         return self._started().headroom()
@@ -63,13 +73,17 @@ class Watch:
         fault, findings = self.first_fault, self.findings
         if fault is None and not findings:
             steps = f"{self.steps} step{'' if self.steps == 1 else 's'}"
-            return f"no fault in {steps}\n{self.headroom.summary()}".rstrip()
+            measured = self._core.measured()
+            gaps = "".join(f"Not checked: {gap}\n" for gap in measured.gaps)
+            figures = measured.summary() + self.headroom.summary()
+            return f"no fault in {steps}\n{figures}{gaps}".rstrip()
         parts = [fault.summary() if fault else "", diagnosis.describe_findings(findings)]
         return "\n".join(filter(None, parts)).rstrip()
 
     def details(self) -> str:
-        """More than `print` gives: the op's tensors, every finding, and the headroom."""
-        parts = [self.first_fault, *self.findings, f"Headroom\n{self.headroom}"]
+        """More than `print` gives: the op's tensors, every finding, errors and headroom."""
+        measured = str(self._started().measured()) or None
+        parts = [self.first_fault, *self.findings, measured, f"Headroom\n{self.headroom}"]
         return "\n".join(str(part) for part in parts if part is not None).rstrip()
 
     def __enter__(self) -> "Watch":

@@ -1,7 +1,9 @@
 """Tells the core's watch, which sees only ops, where in the training loop they are."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
@@ -11,6 +13,15 @@ from amp_regress._observe import source_lines  # noqa: F401  It gives each fault
 from amp_regress._observe.events import Call, Listener, Update
 from amp_regress._observe.model import ModelView
 from amp_regress._torch.scalers import scale_of
+
+
+def leave_module(watch: diagnosis.Watch, output: Any) -> None:
+    """A model's outputs are the tensors that it returns, alone or directly in a container."""
+    watch.leave_module()
+    if watch.wants_outputs():
+        parts = output.values() if isinstance(output, Mapping) else output
+        parts = parts if isinstance(output, Mapping | tuple | list) else [output]
+        watch.note_outputs([part for part in parts if isinstance(part, torch.Tensor)])
 
 
 class ModuleFeed(Listener):
@@ -24,7 +35,7 @@ class ModuleFeed(Listener):
         places.note_module(self._watch, name)
 
     def after_module(self, name: str, call: Call, output: Any) -> None:
-        self._watch.leave_module()
+        leave_module(self._watch, output)
         places.note_module_end()
 
     def on_other_module(self, path: str) -> None:

@@ -122,7 +122,11 @@ void TapeWriter::write(const ObservedOp& op, const OpCall& call) {
     tape_.values[tape_.values[value].first].got_gradient = true;
   }
   const OpKind& kind = kind_of(op.schema());
-  if (op.is_view() || !has_room_for(op, kind.role)) return;
+  if (op.is_view()) return;
+  if (!has_room_for(op, kind.role)) {
+    has_left_out_ops_ = has_left_out_ops_ || has_16_bits_;
+    return;
+  }
   std::optional<Site> site;
   if (!kind.has_lists || !op.arguments()[0].isList()) return write_entry(op, call, {}, site);
   for (std::size_t place = 0; place < op.arguments()[0].toListRef().size(); ++place) {

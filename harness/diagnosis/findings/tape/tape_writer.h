@@ -27,6 +27,9 @@ class TapeWriter {
 
   void clear();
 
+  /// Whether any step has been too long for a tape.
+  [[nodiscard]] bool has_left_out_ops() const { return has_left_out_ops_; }
+
  private:
   using WeakMemory = c10::weak_intrusive_ptr<c10::StorageImpl>;
   struct Memory {
@@ -68,6 +71,7 @@ class TapeWriter {
   Readings& readings_;
   Tape tape_;
   bool has_16_bits_ = false;
+  bool has_left_out_ops_ = false;
   std::unordered_map<const void*, Memory> memories_;
   std::optional<std::unordered_map<const void*, NamedMemory>> names_;
   std::unordered_map<const void*, CastOfParameter> casts_;  ///< These outlast a tape.

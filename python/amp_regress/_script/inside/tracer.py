@@ -11,6 +11,7 @@ from amp_regress._core import diagnosis
 from amp_regress._observe.events import Call
 from amp_regress._observe.model import ModelView
 from amp_regress._observe.training_setup import TrainingSetup
+from amp_regress._observe.watch_feed import leave_module
 from amp_regress._rerun.tracer import Tracer
 from amp_regress._script.inside.steps import ScriptSteps
 from amp_regress._torch.graph import constant_factor
@@ -45,7 +46,7 @@ class ScriptTracer(Tracer):
         places.note_module(self.watch, name)
 
     def after_module(self, name: str, call: Call, output: Any) -> None:
-        self.watch.leave_module()
+        leave_module(self.watch, output)
         places.note_module_end()
         self._depth -= 1
         if self._depth == 0 and self._is_inferring:

@@ -1,0 +1,80 @@
+// Which lines made the error that a tensor carries. The errors of each op are measured, but how its
+// inputs share the inherited part is an estimate, which the shadow then tests.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <compare>
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "harness/diagnosis/findings/tape/op_role.h"
+#include "harness/diagnosis/observed/site_tracker.h"
+
+namespace amp_regress {
+
+/// One op of one line, in one module and phase.
+struct CodePlace {
+  Site site;
+  int origin = 0;
+  Role role = Role::other;
+  Format format = Format::fp32;  ///< That it rounds to.
+  /// Root mean squares, from the call whose own error was the largest.
+  double size = 0;
+  double own_error = 0;
+};
+
+/// Numbers the places, and their origins. An origin is what a user can put in fp32: a line, in all
+/// modules and both passes. Layers from torch.nn have no line of their own, and many may share
+/// their caller's, so each of them is an origin. In C++, which has no lines, each op of a module is
+/// one.
+class CodePlaces {
+ public:
+  explicit CodePlaces(const SiteTracker& sites) : sites_(sites) {}
+
+  void note_module_call(const std::string& path);
+
+  /// Of the op that is running.
+  int place_of(const ObservedOp& op, Role role);
+  int origin_of(const Site& site);
+
+  CodePlace& operator[](int place) { return places_[place]; }
+  const CodePlace& operator[](int place) const { return places_[place]; }
+  [[nodiscard]] bool is_layer_call(const Site& site) const;
+
+ private:
+  const SiteTracker& sites_;
+  std::vector<CodePlace> places_;
+  std::map<std::tuple<int, const char*, std::size_t, const void*, Phase>, int> place_numbers_;
+  std::map<std::tuple<SourceLine, std::string, std::string>, int> origin_numbers_;
+  std::set<std::pair<SourceLine, std::string>> module_calls_;
+};
+
+/// One origin's part in an error.
+struct Share {
+  int origin = 0;
+  int place = 0;       ///< The op there that made most of it.
+  double part = 0;     ///< Of `Blame::error`.
+  int magnifier = -1;  ///< The place that has multiplied it most since, if any stands out.
+  double gain = 1;     ///< By how much.
+};
+
+/// Both sums are of squares, so that independent errors add up.
+struct Blame {
+  double error = 0;
+  double size = 0;
+  c10::SmallVector<Share, 6> shares;  ///< The largest few, in order.
+
+  /// Takes in `other`'s shares, as if its error were `weight`. It leaves `error` as it is.
+  void add_shares(const Blame& other, double weight);
+  void add_share(const Share& share);
+  /// For all shares that no other place has multiplied more.
+  void note_gain(int place, double gain);
+  [[nodiscard]] double relative_error() const;
+};
+
+}  // namespace amp_regress

@@ -1,0 +1,170 @@
+#include "harness/diagnosis/shadow/gauges.h"
+
+#include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
+
+#include <algorithm>
+
+#include "harness/trace/shadow_thresholds.h"
+
+namespace amp_regress {
+namespace {
+
+double count_of(const at::Tensor& tensor) { return static_cast<double>(tensor.numel()); }
+
+bool has_plain_memory(const at::Tensor& tensor) { return tensor.defined() && tensor.has_storage(); }
+
+}  // namespace
+
+Gauges::Gaps Gauges::gaps_of(const at::Tensor& real, const Compare& compare) {
+  const Twin* const twin = twins_.find(real);
+  const at::Tensor ours = widened(real);
+  const at::Tensor exact = twin == nullptr ? ours : twins_.version_of(real, 0);
+  Gaps gaps{.blame = twin == nullptr ? nullptr : twin->blame};
+  gaps.of_version.fill(compare(ours, exact));
+  for (std::size_t version = 1; version < version_count; ++version) {
+    const at::Tensor values = twins_.version_of(real, version);
+    if (values.defined()) gaps.of_version.at(version) = compare(values, exact);
+  }
+  return gaps;
+}
+
+Gauges::Gaps Gauges::gaps_of(const at::Tensor& real, Masks masks) {
+  return gaps_of(real, [&](const at::Tensor& values, const at::Tensor& exact) {
+    return meter_.gap(values, exact, masks);
+  });
+}
+
+Deviation& Gauges::enter(Subject subject, int number, const Gaps& gaps, double weight) {
+  Deviation& deviation = ledger_.at(subject, number);
+  const double error = weight * gaps.of_version[0]->error();
+  if (gaps.blame) deviation.blame.add_shares(*gaps.blame, error);
+  deviation.blame.error += error;
+  deviation.blame.size += weight * gaps.of_version[0]->size();
+  for (std::size_t version = 1; version < version_count; ++version) {
+    deviation.left.at(version) += weight * gaps.of_version.at(version)->error();
+  }
+  return deviation;
+}
+
+void Gauges::measure_gradient(const at::Tensor& gradient, int module, double loss_scale) {
+  const double weight = count_of(gradient) / (loss_scale * loss_scale);
+  meter_.then([this, gaps = gaps_of(gradient, Masks::count), module, weight] {
+    enter(Subject::gradients, 0, gaps, weight);
+    enter(Subject::module_gradients, module, gaps, weight);
+  });
+}
+
+void Gauges::measure_changed_gradient(const at::Tensor& gradient) {
+  meter_.then([this, gaps = gaps_of(gradient, Masks::count), weight = count_of(gradient)] {
+    enter(Subject::changed_gradients, 0, gaps, weight);
+  });
+}
+
+void Gauges::measure_output(const at::Tensor& output, int number) {
+  const double weight = count_of(output);
+  meter_.then([this, gaps = gaps_of(output, Masks::leave_out), number, weight] {
+    enter(Subject::outputs, number, gaps, weight);
+  });
+  constexpr std::int64_t shortest_line = 8;  // Fewer values may be close by chance.
+  if (output.dim() == 0 || output.size(-1) < shortest_line || output.is_complex()) return;
+  const Gaps gaps = gaps_of(output, [&](const at::Tensor& values, const at::Tensor& exact) {
+    return meter_.gap_in_variation(values, exact, -1);
+  });
+  meter_.then([this, gaps, number, weight] { enter(Subject::variation, number, gaps, weight); });
+}
+
+void Gauges::measure_drift(const at::Tensor& tensor, const at::Tensor& at_first) {
+  const Gap* const wanted = meter_.gap(twins_.version_of(tensor, 0), at_first, Masks::leave_out);
+  meter_.then([this, wanted, gaps = gaps_of(tensor, Masks::leave_out), weight = count_of(tensor)] {
+    const bool cancels =
+        wanted->roots[0] <= thresholds::cancelled_change * gaps.of_version[0]->roots[0];
+    if (cancels) enter(Subject::drift, 0, gaps, weight);
+  });
+}
+
+void Gauges::measure_choices(WideOp& op, int place, bool is_in_module) {
+  const at::Tensor& scores = op.inputs().at(0);
+  const Ranking ranking = op.ranking();
+  const std::int64_t axis = ranking.axis.value_or(0);
+  const auto lines_of = [&](const at::Tensor& values) {
+    return ranking.axis ? values : values.flatten();
+  };
+  // Two or three scores may be close by chance.
+  if (scores.dim() == 0 || lines_of(scores).size(axis) < 4) return;
+  at::Tensor picks = ranking.axis ? op.results().back() : op.results().back().flatten();
+  if (picks.dim() < lines_of(scores).dim()) picks = picks.unsqueeze(axis);
+  // Neighbours in a long order swap all the time, so a sort is judged by what it puts first.
+  if (op.traits().name.ends_with("sort")) picks = picks.narrow(axis, 0, 1);
+  if (picks.numel() == 0) return;
+  const auto best_of = [&](const at::Tensor& values) {
+    return lines_of(values).topk(picks.size(axis), axis, ranking.takes_largest);
+  };
+  const at::Tensor exact = lines_of(twins_.version_of(scores, 0));
+  const at::Tensor last = std::get<0>(best_of(exact)).narrow(axis, picks.size(axis) - 1, 1);
+  bool is_real = true;
+  const Gaps gaps = gaps_of(scores, [&](const at::Tensor& values, const at::Tensor& /*exact*/) {
+    const at::Tensor picked =
+        exact.gather(axis, std::exchange(is_real, false) ? picks : std::get<1>(best_of(values)));
+    return meter_.share_of(ranking.takes_largest ? picked < last : picked > last);
+  });
+  const Gap* const noise = meter_.gap_in_variation(lines_of(widened(scores)), exact, axis);
+  meter_.then([this, gaps, noise, place, is_in_module, weight = count_of(picks)] {
+    Deviation& deviation = enter(Subject::choices, place, gaps, weight);
+    deviation.is_in_module = is_in_module;
+    deviation.scores.error += weight * noise->error();
+    deviation.scores.size += weight * noise->size();
+  });
+  picks_[op.results().back()] = {place};
+}
+
+void Gauges::note_use(const WideOp& op, const ObservedOp& observed) {
+  if (picks_.empty()) return;
+  std::vector<int> places;
+  for (const c10::IValue& argument : observed.arguments()) {
+    visit_each_tensor(argument, [&](const at::Tensor& tensor) {
+      const std::vector<int>* const theirs =
+          has_plain_memory(tensor) ? picks_.find(tensor) : nullptr;
+      if (theirs != nullptr) places.insert(places.end(), theirs->begin(), theirs->end());
+    });
+  }
+  if (places.empty()) return;
+  std::ranges::sort(places);
+  places.erase(std::ranges::unique(places).begin(), places.end());
+  const bool is_differentiated = at::GradMode::is_enabled() &&
+                                 std::ranges::any_of(op.inputs(), &at::Tensor::requires_grad) &&
+                                 std::ranges::any_of(op.results(), can_have_twin);
+  if (is_differentiated) {
+    return meter_.then([this, places] {
+      for (const int place : places) ledger_.at(Subject::choices, place).is_trained_on = true;
+    });
+  }
+  for (const at::Tensor& result : op.results()) {
+    if (has_plain_memory(result)) picks_[result] = places;
+  }
+}
+
+void Gauges::measure_decisions(WideOp& op, int place) {
+  const auto decisions_in = [&](std::size_t version) {
+    const at::Tensor result =
+        op.run([&](const at::Tensor& input) { return twins_.version_of(input, version); }).at(0);
+    return op.traits().treatment == Treatment::decision ? result : result > 0;
+  };
+  const at::Tensor& result = op.results().at(0);
+  const at::Tensor exact = decisions_in(0);
+  Gaps gaps;
+  gaps.of_version.fill(meter_.share_of(
+      exact != (op.traits().treatment == Treatment::decision ? result : result > 0)));
+  for (std::size_t version = 1; version < version_count; ++version) {
+    const auto has_version = [&](const at::Tensor& input) {
+      return twins_.version_of(input, version).defined();
+    };
+    if (std::ranges::none_of(op.inputs(), has_version)) continue;
+    gaps.of_version.at(version) = meter_.share_of(exact != decisions_in(version));
+  }
+  meter_.then([this, gaps, place, weight = count_of(result)] {
+    enter(Subject::decisions, place, gaps, weight);
+  });
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,54 @@
+// Measures the things that training and inference depend on, and enters them in the ledger.
+#pragma once
+
+#include <cstdint>
+
+#include "harness/diagnosis/shadow/ledger.h"
+#include "harness/diagnosis/shadow/meter.h"
+#include "harness/diagnosis/shadow/wide_op.h"
+
+namespace amp_regress {
+
+class Gauges {
+ public:
+  Gauges(Ledger& ledger, Twins& twins, Meter& meter)
+      : ledger_(ledger), twins_(twins), meter_(meter) {}
+
+  void measure_gradient(const at::Tensor& gradient, int module, double loss_scale);
+  void measure_changed_gradient(const at::Tensor& gradient);
+  void measure_output(const at::Tensor& output, int number);
+
+  /// For a frozen tensor that has been written again, and held `at_first` when the step began.
+  void measure_drift(const at::Tensor& tensor, const at::Tensor& at_first);
+
+  /// Counts the picks of a ranking that fp32 would not make.
+  void measure_choices(WideOp& op, int place, bool is_in_module);
+
+  /// For each forward op: training depends on the picks that reach one which is differentiated.
+  void note_use(const WideOp& op, const ObservedOp& observed);
+
+  /// Counts the signs, comparisons or ReLU masks that fp32 would have had otherwise.
+  void measure_decisions(WideOp& op, int place);
+
+  void end_step() { picks_.clear(); }
+
+ private:
+  /// The real tensor's gap from the twin, and then each other version's.
+  struct Gaps {
+    std::array<const Gap*, version_count> of_version{};
+    std::shared_ptr<const Blame> blame;
+  };
+  using Compare = std::function<const Gap*(const at::Tensor& values, const at::Tensor& exact)>;
+
+  Gaps gaps_of(const at::Tensor& real, const Compare& compare);
+  Gaps gaps_of(const at::Tensor& real, Masks masks);
+  /// Inside a callback of the meter.
+  Deviation& enter(Subject subject, int number, const Gaps& gaps, double weight);
+
+  Ledger& ledger_;
+  Twins& twins_;
+  Meter& meter_;
+  ByMemory<std::vector<int>> picks_;  ///< The places of the rankings that a tensor depends on.
+};
+
+}  // namespace amp_regress

@@ -1,0 +1,55 @@
+// Every threshold by which the fp32 shadow judges. The help takes its numbers from here.
+//
+// Errors are relative, in the L2 norm. No error separates sound runs from faulty ones by itself:
+// small sound loops in bf16 have gradients that are 0.3% off, and deep pretrained models 3% to 15%.
+// So a finding needs both a large error and a few lines that make most of it.
+#pragma once
+
+namespace amp_regress::thresholds {
+
+/// Of all gradients together, beside their largest norm so far: training shrinks the gradients, and
+/// leaves their noise.
+inline constexpr double harmful_gradient_error = 0.2;
+
+/// Of a model's output, in a run that does not train.
+inline constexpr double harmful_output_error = 0.2;
+
+/// Of an output's variation along its last axis, as in a forecast whose level is far from 0. At
+/// half, the format has about two values for the whole variation.
+inline constexpr double harmful_variation_error = 0.5;
+
+/// The share of a ranking's picks that fp32 would not make. A sound router swaps about 1%.
+inline constexpr double harmful_choice_error = 0.05;
+
+/// Near ties may go either way without harm, so the scores' error also has to reach this share of
+/// their spread. A fresh sigmoid router in bf16 has 2%.
+inline constexpr double harmful_score_noise = 0.05;
+
+/// Fewer picks in a step may differ by chance.
+inline constexpr double fewest_choices = 32;
+
+/// A frozen tensor has drifted if writes that cancel in fp32, to within this share of the real
+/// change, have moved it.
+inline constexpr double cancelled_change = 0.01;
+
+/// A finding names at most this many lines, which have to make this share of the squared error.
+inline constexpr int most_culprits = 3;
+inline constexpr double culprits_share = 0.8;
+
+/// With those lines exact, at most this share of the error may be left.
+inline constexpr double left_by_a_cure = 0.5;
+
+/// A line does not matter if, with it exact, this share of every error is left.
+inline constexpr double left_by_no_help = 0.8;
+
+/// Of ReLU masks, signs and comparisons, about 0.5% differ in any bf16 run.
+inline constexpr double notable_decision_error = 0.02;
+
+/// Up to this, an error is called ordinary. One product in fp8 costs 4%, and so fp8 gets more.
+inline constexpr double ordinary_error = 0.15;
+inline constexpr double ordinary_error_in_fp8 = 0.3;
+
+/// An op that multiplies a relative error by this much is named as its magnifier.
+inline constexpr double notable_gain = 4;
+
+}  // namespace amp_regress::thresholds
