@@ -33,7 +33,7 @@ class Plan:
     server: Path | None = None
     """The socket of a process that has imported the libraries already."""
     has_stages: bool = False
-    """A shell may run one program after another, and a later one may need an earlier one's files."""
+    """A shell may run several programs, and a later one may need an earlier one's files."""
     first_runs: tuple[Path, ...] = ()
     """In a rerun, the first run's mailboxes."""
     trial: bytes | None = None

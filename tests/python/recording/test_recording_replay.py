@@ -326,7 +326,9 @@ def test_a_real_card_is_replayed_on_the_nearest_profile(name, capability, profil
 
 
 def test_the_limits_of_redrawing_a_real_gpus_numbers_are_said(tmp_path, loop):
-    assert "dropout" not in "".join(resume_point_of(SAMPLE, loop.model).notes)
+    notes = "".join(resume_point_of(SAMPLE, loop.model).notes)
+    assert "as revision 1 did" in notes
+    assert "cuDNN's dropout" not in notes
     index = shutil.copytree(SAMPLE, tmp_path / "copy") / "recording.json"
     document = json.loads(index.read_text())
     document["gpu"]["profile"] = None

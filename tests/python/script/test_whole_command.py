@@ -29,7 +29,8 @@ CHILD = "child = multiprocessing.get_context({!r}).Process(target=train, args=[1
 ELSEWHERE = {
     "thread": "import threading; threading.Thread(target=train, args=[1e6]).start()",
     "daemon thread": "import threading; done = threading.Event()\n    threading.Thread("
-    "daemon=True, target=lambda: (train(1e6), done.set(), threading.Event().wait())).start(); done.wait()",
+    "daemon=True, target=lambda: (train(1e6), done.set(), threading.Event().wait())).start()"
+    "; done.wait()",
     "pool of threads": "import concurrent.futures as f; f.ThreadPoolExecutor().submit(train, 1e6)",
     "fork": "import multiprocessing; " + CHILD.format("fork"),
     "spawn": "import multiprocessing; " + CHILD.format("spawn"),

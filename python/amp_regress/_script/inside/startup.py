@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 import amp_regress
-from amp_regress._script import sandbox
 from amp_regress._imports import after_import
+from amp_regress._script import sandbox
 from amp_regress._script.inside import source_edits
 from amp_regress._script.inside.endings import Endings, ending_of
 from amp_regress._script.inside.main_program import MainProgram, restart_with_edits

@@ -23,7 +23,8 @@ def _run_the_next_one() -> None:
 def _follow() -> None:
     spec = importlib.machinery.PathFinder.find_spec("amp_regress")
     if not (spec and os.path.isdir(f"{spec.origin}".replace("__init__.py", "_script/inside"))):  # noqa: PTH112
-        spec = importlib.machinery.PathFinder.find_spec("amp_regress", [_PACKAGE.rpartition("/")[0]])
+        folder = _PACKAGE.rpartition("/")[0]
+        spec = importlib.machinery.PathFinder.find_spec("amp_regress", [folder])
     if spec is not None and spec.loader is not None:
         sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
         vars(package)["_is_for_a_tool"] = True
