@@ -189,3 +189,7 @@ def _dtensor_draw(original: Callable[..., Any], operator: Any, /, *args: Any, **
     if operator.name() == "run_dtensor_rng_op":
         return operator.py_kernels[torch._C.DispatchKey.CUDA](*args, **kwargs)
     return original(operator, *args, **kwargs)
+
+
+# Inductor has captured no graph here, and a CPU build cannot even import the code that drops them.
+_patches.replace("torch._TorchCompileInductorWrapper", reset=lambda _: None)

@@ -58,6 +58,7 @@ class Magnifying(nn.Module):
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_a_model_that_magnifies_rounding_is_held_to_a_narrow_bound(gate, checkpoints):
     def check(factor, **options):
+        options["allow"] = "rounding_error"  # The shadow rightly finds that it magnifies.
         torch.manual_seed(0)
         loop = training(Magnifying(factor, checkpoints), torch.bfloat16, scaled=False)
         return gate.check(

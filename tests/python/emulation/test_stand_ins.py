@@ -5,12 +5,14 @@ import os
 import pytest
 
 from amp_regress import UnsupportedError, emulate
+from amp_regress._compiled import notes
 from amp_regress._emulation import stand_ins
 
 
 @pytest.fixture(autouse=True)
 def _none_used(monkeypatch):
     monkeypatch.setattr(stand_ins, "_used", {})
+    monkeypatch.setattr(notes, "_functions", {})
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 

@@ -159,7 +159,7 @@ def test_bad_calls_name_the_cause():
 @pytest.mark.parametrize(
     "masked",
     [
-        lambda x, lowest: torch.where(x > 0, x, lowest),
+        lambda x, lowest: torch.where(x > 0, x, torch.full((), lowest, device="cuda")),
         lambda x, lowest: x.maximum(torch.full((), lowest, device="cuda").bfloat16()),
     ],
 )

@@ -148,7 +148,7 @@ def test_each_check_fails_alone(run):
     assert "under min_headroom=4" in reasons["headroom"]
     assert "the gradients of 1 of 3 modules" in reasons["gradients"]
     assert reasons["gradients"].endswith("side")
-    assert "an op made non-finite values" in reasons["swallowed"]
+    assert "a fault that the loss does not show" in reasons["swallowed"]
     assert "no such dataset" in reasons["broken"]
 
 

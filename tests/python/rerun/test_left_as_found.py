@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import amp_regress
+from amp_regress._rerun.accelerate_state import accelerate_state
 from amp_regress._rerun.accelerate_state import keeping_accelerate_state
 from amp_regress._rerun.snapshot import Snapshot
 
@@ -150,6 +151,8 @@ def test_workers_end_when_the_step_is_interrupted(a100):
 
 
 def test_each_pytest_cell_gets_its_own_accelerator(pytester):
+    for state in accelerate_state():  # An earlier test of this process may have made one.
+        state.clear()
     pytester.makepyfile("""
         import os
         import pytest
