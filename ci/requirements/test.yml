@@ -7,12 +7,15 @@ dependencies:
   - python=3.12
   - accelerate=1.13.0
   - python-build
+  - ipython
   - junitparser
+  - libcst
   - lightning=2.6.6
   - markdown-it-py
   - numpy
   - peft=0.18.1
   - pip
+  - psutil
   - pytest
   - pytest-xdist
   - safetensors
