@@ -11,6 +11,11 @@ namespace amp_regress::thresholds {
 /// leaves their noise.
 inline constexpr double harmful_gradient_error = 0.2;
 
+/// Once the loss has diverged from fp32's, less is enough to name the op: an error of this size,
+/// of whose square one line makes this share.
+inline constexpr double telling_gradient_error = 0.1;
+inline constexpr double telling_share = 0.4;
+
 /// Of a model's output, in a run that does not train.
 inline constexpr double harmful_output_error = 0.2;
 

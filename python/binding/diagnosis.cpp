@@ -241,8 +241,7 @@ py::tuple python_settings(const Settings& settings) {
   return py::make_tuple(Gpu(settings.gpu), name_of(settings.precision), name_of(settings.scaler),
                         settings.loss_scale, py::tuple(py::cast(settings.fp32_modules)),
                         settings.remedy, py::tuple(py::cast(settings.fp32_lines)),
-                        settings.weights_seed, py::tuple(py::cast(settings.bf16_modules)),
-                        settings.samples_ops);
+                        settings.weights_seed, py::tuple(py::cast(settings.bf16_modules)));
 }
 
 // `cell` gives the precision and the scaler.
@@ -338,14 +337,13 @@ void define_diagnosis(py::module_& module) {
   module.def("read_python_frames", &read_python_frames);
   py::class_<WatchOptions>(module, "WatchOptions")
       .def(py::init([](const std::vector<std::string>& allow, bool names_models,
-                       std::optional<int> rank, bool defers_cpu, bool reads_once_a_step,
-                       bool samples_ops) {
-             return WatchOptions{AllowList(allow), names_models,      rank,
-                                 defers_cpu,       reads_once_a_step, samples_ops};
+                       std::optional<int> rank, bool defers_cpu, bool reads_once_a_step) {
+             return WatchOptions{AllowList(allow), names_models, rank, defers_cpu,
+                                 reads_once_a_step};
            }),
            py::arg("allow") = std::vector<std::string>(), py::arg("names_models") = false,
            py::arg("rank") = py::none(), py::arg("defers_cpu") = false,
-           py::arg("reads_once_a_step") = false, py::arg("samples_ops") = false);
+           py::arg("reads_once_a_step") = false);
   py::class_<Watch>(module, "Watch")
       .def(py::init<const WatchOptions&>(), py::arg("options") = WatchOptions{})
       .def("multiply_adds",

@@ -34,7 +34,8 @@ AMP_REGRESS_MEMBERS(Effect, on, error, without, is_estimate, subject, exact)
 AMP_REGRESS_MEMBERS(Finding, kind, cause, site, size, text, modules, made_at, fault, effect,
                     can_be_refuted)
 AMP_REGRESS_MEMBERS(ModuleError, path, gradient_error)
-AMP_REGRESS_MEMBERS(Measured, gradient_error, output_error, format, is_ordinary, modules, gaps)
+AMP_REGRESS_MEMBERS(Measured, gradient_error, output_error, format, is_ordinary, modules, gaps,
+                    worst_rounding)
 AMP_REGRESS_MEMBERS(FindingMark, identity, line)
 AMP_REGRESS_MEMBERS(Margin, site, dtype, largest, bits)
 AMP_REGRESS_MEMBERS(Period, first_step, steps, forward_bits, backward_bits)
@@ -45,11 +46,10 @@ AMP_REGRESS_MEMBERS(StepRecord, loss, grad_norm, grad_max, module_norms, loss_sc
                     changed_weights, digest, measure)
 AMP_REGRESS_MEMBERS(Trace, id, settings, environment, numerics_revision, modules, steps, error,
                     unemulated_ops, state_digest, measure)
-AMP_REGRESS_MEMBERS(SampledOp, fault, values, sources, unit_roundoff, is_product, own_error, key)
-AMP_REGRESS_MEMBERS(Trial, trace, broke_down, has_fault, modules, findings, ops)
+AMP_REGRESS_MEMBERS(Trial, trace, broke_down, has_fault, modules, findings)
 AMP_REGRESS_MEMBERS(Evidence, trace, outcome, headroom, measured, modules, findings,
                     allowed_findings, losses, nonfinite_state, nonfinite, allowed, unfit_number,
-                    skipped_overflow, flush, early_change, rounding, parameter_sizes, schedule_lead,
+                    skipped_overflow, flush, early_change, parameter_sizes, schedule_lead,
                     poisoned_buffer, fp16_parameter)
 
 #undef AMP_REGRESS_MEMBERS

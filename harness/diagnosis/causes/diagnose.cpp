@@ -385,11 +385,12 @@ MaybeDiagnosis mishandled_gradients(const Evidence& evidence, Trials& trials) {
 
 MaybeDiagnosis lost_precision(const Evidence& evidence, Trials& trials) {
   const Precision precision = trials.loop().settings.precision;
-  if (const auto& fault = evidence.rounding) {
+  if (const auto& fault = evidence.measured.worst_rounding;
+      fault && evidence.outcome == Outcome::diverged && !evidence.nonfinite) {
     return Diagnosis{Cause::lost_precision,
-                     fmt::format("{} keeps too few digits here. From the same weights, {} ends up "
-                                 "{:.0f}% away from its value in fp32.",
-                                 name_of(precision), fault->showed_at->op, 100 * fault->share),
+                     fmt::format("{} keeps too few digits here. From the same weights, the "
+                                 "gradients end up {} away from fp32's.",
+                                 fault->result.dtype, percent(fault->share)),
                      fault};
   }
   if (MaybeDiagnosis found = first_finding(evidence, trials)) return found;
@@ -401,7 +402,7 @@ MaybeDiagnosis lost_precision(const Evidence& evidence, Trials& trials) {
     return std::nullopt;
   return Diagnosis{Cause::lost_precision,
                    fmt::format("The same loop is healthy in fp32, so {} keeps too few digits. No "
-                               "one op of the forward pass stands out.",
+                               "one op stands out.",
                                name_of(precision))};
 }
 

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <map>
 #include <set>
 #include <utility>
 
@@ -16,45 +15,9 @@ namespace amp_regress {
 namespace {
 
 constexpr int periods_in_a_run = 10;
-constexpr std::size_t snapshot_bytes_limit = std::size_t{1} << 27U;
-
-// One step of the run, with the weights that it started from.
-struct Snapshot {
-  State weights;
-  SampledOps ops;
-};
 
 bool is_buffer(const std::string& name, const at::Tensor& tensor) {
   return name.starts_with("model.") && !tensor.requires_grad();
-}
-
-// A frozen weight is the same in every run, and may be most of the memory. Small buffers, such as
-// running statistics, do change.
-bool is_in_snapshot(const std::string& name, const at::Tensor& tensor) {
-  constexpr std::size_t small_bytes = std::size_t{1} << 16U;
-  return name.starts_with("model.") && is_watchable(tensor) &&
-         (tensor.requires_grad() || tensor.nbytes() < small_bytes);
-}
-
-// The first step, the last, and up to seven between: as many as fit in memory.
-bool is_snapshot_step(int step, int steps, const State& state) {
-  std::size_t bytes = 1;
-  for (const auto& [name, tensor] : state) {
-    if (is_in_snapshot(name, tensor)) bytes += tensor.nbytes();
-  }
-  const auto between = static_cast<int>(std::min<std::size_t>(snapshot_bytes_limit / bytes, 8));
-  return step == steps - 1 || (between > 0 && step % ((steps + between - 1) / between) == 0);
-}
-
-State copy_of_weights(const State& state) {
-  const PlainOps plain;
-  State weights;
-  for (const auto& [name, tensor] : state) {
-    if (is_in_snapshot(name, tensor)) {
-      weights[name] = tensor.to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true);
-    }
-  }
-  return weights;
 }
 
 double schedule_position(const State& state) {
@@ -80,7 +43,7 @@ void inspect_final_state(const State& state, Evidence& evidence) {
   if (!parameters_are_finite) evidence.poisoned_buffer.clear();
 }
 
-Evidence watch_whole_run(const TrainingLoop& loop, std::map<int, Snapshot>& snapshots) {
+Evidence watch_whole_run(const TrainingLoop& loop) {
   const std::unique_ptr<Run> run = loop.new_run(loop.settings);
   if (!run) throw InputError(loop.id + " cannot be run with its own settings");
   const State first_state = run->state();
@@ -91,15 +54,8 @@ Evidence watch_whole_run(const TrainingLoop& loop, std::map<int, Snapshot>& snap
   seen.margins.set_period_length((loop.steps + periods_in_a_run - 1) / periods_in_a_run);
 
   for (int i = 0; i < loop.steps && !has_ended(run->trace()); ++i) {
-    const State state = run->state();
-    const double position = schedule_position(state);
-    if (!watch.first_fault() && is_snapshot_step(i, loop.steps, state)) {
-      snapshots[i].weights = copy_of_weights(state);
-      seen.sample.emplace();
-    }
+    const double position = schedule_position(run->state());
     watch_step(*run, watch, loop.first_step + i, loop.settings.scaler);
-    if (seen.sample) snapshots[i].ops = seen.sample->ops();
-    seen.sample.reset();
     const Trace& trace = run->trace();
     if (!trace.error && trace.steps.back().skipped && schedule_position(run->state()) > position) {
       ++seen.schedule_lead;
@@ -110,37 +66,6 @@ Evidence watch_whole_run(const TrainingLoop& loop, std::map<int, Snapshot>& snap
   Evidence evidence = evidence_from(watch, run->trace(), run->state());
   evidence.nonfinite_state = nonfinite_state;
   return evidence;
-}
-
-// An fp32 run brings the data and the random numbers to each snapshot's step, and then takes that
-// step from the snapshot's weights. What differs is one step's rounding, and not the runs' drift.
-std::optional<Fault> first_departure(const TrainingLoop& loop,
-                                     const std::map<int, Snapshot>& snapshots) {
-  const std::unique_ptr<Run> run = loop.new_run({.gpu = loop.settings.gpu});
-  if (!run) return std::nullopt;
-  int step = 0;
-  for (const auto& [wanted, snapshot] : snapshots) {
-    for (; step < wanted && !has_ended(run->trace()); ++step) run->step(nullptr);
-    if (has_ended(run->trace())) break;
-    for (const auto& [name, tensor] : run->state()) {
-      const PlainOps plain;
-      if (snapshot.weights.contains(name)) tensor.copy_(snapshot.weights.at(name));
-    }
-    Watch watch({.samples_ops = true});
-    watch_step(*run, watch, loop.first_step + step++, Scaler::off);
-    if (auto fault = departure_of(snapshot.ops, trial_of({}, &watch).ops)) return fault;
-  }
-  return std::nullopt;
-}
-
-// Two whole runs have the same weights only in their first step.
-std::optional<Fault> departure_in_first_step(Trials& trials) {
-  Settings own = trials.loop().settings;
-  own.samples_ops = true;
-  const Trial* const sampled = trials.run_watched(own, 1);
-  const Trial* const exact = trials.run_watched({.gpu = own.gpu, .samples_ops = true}, 1);
-  if (sampled == nullptr || exact == nullptr) return std::nullopt;
-  return departure_of(sampled->ops, exact->ops);
 }
 
 }  // namespace
@@ -205,15 +130,9 @@ Evidence evidence_from(const Watch& watch, const Trace& trace, const State& stat
 
 Evidence gather_evidence(Trials& trials, std::optional<Evidence> watched) {
   const TrainingLoop& loop = trials.loop();
-  std::map<int, Snapshot> snapshots;
-  Evidence evidence = watched ? std::move(*watched) : watch_whole_run(loop, snapshots);
+  Evidence evidence = watched ? std::move(*watched) : watch_whole_run(loop);
   if (evidence.outcome == Outcome::healthy) evidence.losses = trials.compare(evidence.trace);
   if (evidence.losses && evidence.losses->has_diverged) evidence.outcome = Outcome::diverged;
-  if (evidence.outcome == Outcome::diverged && !evidence.nonfinite &&
-      loop.settings.precision != Precision::fp32) {
-    evidence.rounding =
-        loop.run_whole ? departure_in_first_step(trials) : first_departure(loop, snapshots);
-  }
   return evidence;
 }
 

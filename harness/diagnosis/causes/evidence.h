@@ -29,7 +29,6 @@ struct Evidence {
   std::optional<Fault> skipped_overflow;
   std::optional<Fault> flush;
   std::optional<Fault> early_change;  ///< To gradients that were still scaled.
-  std::optional<Fault> rounding;      ///< Only looked for in a run that is finite but wrong.
 
   std::set<std::int64_t> parameter_sizes;
   int schedule_lead = 0;        ///< The skipped steps on which the schedule moved on.

@@ -54,7 +54,7 @@ std::string verdict_on(const Fault& fault) {
           "{:.0f}% of the updates to {} weights were lost. In fp32 they move by up to {:.3g}.",
           100 * fault.share, dtype, reference);
     case FaultKind::rounding:
-      return fmt::format("Its rounding error grows to {:.0f}% of the value in fp32.",
+      return fmt::format("The gradients are {:.0f}% off, and its rounding makes most of that.",
                          100 * fault.share);
     default:
       break;
@@ -176,7 +176,8 @@ std::string describe(const Fault& fault) {
   if (inputs.size() > inputs_shown) {
     text += fmt::format("  and {} more inputs\n", inputs.size() - inputs_shown);
   }
-  if (!fault.site.op.empty()) text += line_of(fault.result) + "  " + verdict_on(fault) + '\n';
+  if (fault.result.range.count > 0) text += line_of(fault.result);
+  if (!fault.site.op.empty()) text += "  " + verdict_on(fault) + '\n';
   if (fault.showed_at) text += fmt::format("  The harm shows at {}.\n", describe(*fault.showed_at));
   if (fault.swallowed_by) {
     text += fmt::format("  It is made finite again at {}.\n", describe(*fault.swallowed_by));

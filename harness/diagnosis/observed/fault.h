@@ -89,7 +89,7 @@ struct Fault {
   std::optional<Site> swallowed_by;
   /// The later op at which the harm showed, for a mask or for rounding.
   std::optional<Site> showed_at;
-  /// The share of values that were flushed or not updated, or the relative error at `showed_at`.
+  /// The share of values that were flushed or not updated, or the gradients' error by rounding.
   double share = 0;
 };
 

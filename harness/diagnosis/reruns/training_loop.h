@@ -8,7 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "harness/diagnosis/findings/step_sample.h"
 #include "harness/diagnosis/observed/site_tracker.h"
 #include "harness/diagnosis/watch/watch.h"
 #include "harness/gpu/gpu.h"
@@ -39,7 +38,6 @@ struct Settings {
   int weights_seed = 0;
   /// In an fp8 run: each multiplies in bf16 instead, forward and backward.
   std::vector<std::string> bf16_modules;
-  bool samples_ops = false;  ///< For `run_whole`: its watch gets the option of this name.
 };
 
 /// One run of the loop, from the same state, data and random numbers as every other. Only one lives
@@ -59,7 +57,7 @@ class Run {
   /// The steps so far. It is asked for after every step, so it should not be rebuilt each time.
   [[nodiscard]] virtual const Trace& trace() const = 0;
 
-  /// The live tensors, named as for Watch::name_tensors. `explain` may copy weights into them.
+  /// The live tensors, named as for Watch::name_tensors.
   [[nodiscard]] virtual State state() const = 0;
 };
 
@@ -70,7 +68,6 @@ struct Trial {
   bool has_fault = false;   ///< This and the rest are only known if it was watched.
   std::vector<ModuleWork> modules;
   std::vector<FindingMark> findings;
-  SampledOps ops;
 };
 
 /// A change to the loop itself that its author offers as a possible fix.

@@ -22,7 +22,6 @@ Trial trial_of(const Trace& trace, const Watch* watch) {
   if (watch == nullptr) return trial;
   trial.modules = watch->observations().sites.modules();
   for (const Finding& finding : watch->findings()) trial.findings.push_back(mark_of(finding));
-  if (const auto& sample = watch->observations().sample) trial.ops = sample->ops();
   return trial;
 }
 
@@ -39,11 +38,11 @@ Settings Trials::control_settings() const {
 
 const Trial* Trials::run(const Settings& settings, int steps) {
   // The binding names every member, so that a new one cannot be left out of the key.
-  const auto& [gpu, precision, scaler, scale, in_fp32, remedy, is_control, lines, seed, in_bf16,
-               samples] = settings;
+  const auto& [gpu, precision, scaler, scale, in_fp32, remedy, is_control, lines, seed, in_bf16] =
+      settings;
   const auto [entry, is_new] =
       trials_.try_emplace(Key(gpu.id, precision, scaler, scale, in_fp32, remedy, is_control, lines,
-                              seed, in_bf16, samples, steps, watches_));
+                              seed, in_bf16, steps, watches_));
   std::optional<Trial>& trial = entry->second;
   if (!is_new) return trial ? &*trial : nullptr;
 
@@ -149,7 +148,6 @@ std::string Trials::describe(const Settings& settings) const {
         ", {} in {}", modules.size() == 1 ? modules[0] : fmt::format("{} modules", modules.size()),
         format);
   };
-  if (settings.samples_ops) text += ", op by op";
   add_modules(settings.fp32_modules, "fp32");
   add_modules(settings.bf16_modules, "bf16");
   return text;

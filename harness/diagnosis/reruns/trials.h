@@ -82,7 +82,7 @@ class Trials {
  private:
   using Names = std::vector<std::string>;
   using Key = std::tuple<std::string, Precision, Scaler, std::optional<double>, Names, std::string,
-                         bool, Names, int, Names, bool, int, bool>;
+                         bool, Names, int, Names, int, bool>;
 
   const Trace* sound_run(int weights_seed);
   [[nodiscard]] std::optional<Trial> run_stepwise(const Settings& settings, int steps) const;

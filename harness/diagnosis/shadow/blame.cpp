@@ -15,6 +15,12 @@ bool CodePlaces::is_layer_call(const Site& site) const {
   return module_calls_.contains({site.code.source, site.path()});
 }
 
+Site CodePlaces::site_now(int place) const {
+  Site site = places_[place].site;
+  site.step = sites_.step();
+  return site;
+}
+
 int CodePlaces::place_of(const ObservedOp& op, Role role) {
   const SourceLine line = sites_.code().source;
   const auto [entry, is_new] = place_numbers_.try_emplace(

@@ -44,6 +44,8 @@ class CodePlaces {
 
   CodePlace& operator[](int place) { return places_[place]; }
   const CodePlace& operator[](int place) const { return places_[place]; }
+  /// A place's site, in the step that is running.
+  [[nodiscard]] Site site_now(int place) const;
   [[nodiscard]] bool is_layer_call(const Site& site) const;
 
  private:

@@ -132,6 +132,21 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
   if (!history.culprit || history.culprit->effect.is_estimate) history.culprit = std::move(culprit);
 }
 
+void Ledger::note_rounding(const Blame& gradients) {
+  const double error = relative_error_in(Subject::gradients, gradients.error, gradients.size);
+  if (worst_rounding_ || error < thresholds::telling_gradient_error || gradients.shares.empty()) {
+    return;
+  }
+  const Share& share = gradients.shares[0];
+  if (share.part < thresholds::telling_share * gradients.error) return;
+  worst_rounding_ = {
+      .site = places_->site_now(share.place),
+      .kind = FaultKind::rounding,
+      .result = {.name = "result", .dtype = std::string(name_of((*places_)[share.place].format))},
+      .share = error};
+  if (share.magnifier >= 0) worst_rounding_->showed_at = places_->site_now(share.magnifier);
+}
+
 void Ledger::note_help(Subject subject, const Deviation& deviation) {
   const double error = relative_error_in(subject, deviation.blame.error, deviation.blame.size);
   const bool is_count = rule_of(subject).on == EffectOn::choices;
@@ -174,6 +189,7 @@ void Ledger::end_step(bool trains, bool complete) {
     history.needs_inference = !trains && subject != Subject::drift;
     judge(subject, deviation, history);
     note_help(subject, deviation);
+    if (subject == Subject::gradients) note_rounding(deviation.blame);
   }
   for (const auto& [identity, origins] : suspects_) {
     ++tests_[identity].steps;

@@ -62,6 +62,8 @@ class Ledger {
   [[nodiscard]] std::optional<double> error_of(Subject subject,
                                                std::optional<int> number = {}) const;
 
+  [[nodiscard]] const std::optional<Fault>& worst_rounding() const { return worst_rounding_; }
+
  private:
   using Key = std::pair<Subject, int>;
   struct Culprit {
@@ -88,6 +90,7 @@ class Ledger {
   };
 
   void judge(Subject subject, const Deviation& deviation, History& history) const;
+  void note_rounding(const Blame& gradients);
   void note_help(Subject subject, const Deviation& deviation);
   [[nodiscard]] std::vector<const std::pair<const Key, History>*> damaged() const;
 
@@ -99,6 +102,7 @@ class Ledger {
   /// For each version from 1 on, with the identity of its pattern finding if it has one.
   std::vector<std::pair<std::string, Suspect>> suspects_;
   std::map<std::string, Test> tests_;
+  std::optional<Fault> worst_rounding_;
 };
 
 }  // namespace amp_regress

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "harness/diagnosis/observed/fault.h"
+
 namespace amp_regress {
 
 struct ModuleError {
@@ -20,6 +22,9 @@ struct Measured {
   bool is_ordinary = true;               ///< For that format.
   std::vector<ModuleError> modules;      ///< Worst first.
   std::vector<std::string> gaps;         ///< What the errors leave out, for `not_checked`.
+  /// The op that made most of a large error in the gradients. It is the place of a run that has
+  /// diverged, also where the error is too small or too rare for a finding.
+  std::optional<Fault> worst_rounding;
 };
 
 /// One sentence; empty if nothing was measured.

@@ -414,7 +414,8 @@ Measured Shadow::measured() const {
   const Ledger ledger = run.ledger_so_far();
   const Format format = run.coarsest_.value_or(Format::fp32);
   Measured measured{.gradient_error = ledger.error_of(Subject::gradients),
-                    .format = std::string(amp_regress::name_of(format))};
+                    .format = std::string(amp_regress::name_of(format)),
+                    .worst_rounding = ledger.worst_rounding()};
   if (!run.trains_) measured.output_error = ledger.error_of(Subject::outputs);
   measured.is_ordinary =
       measured.gradient_error.value_or(measured.output_error.value_or(0)) <=

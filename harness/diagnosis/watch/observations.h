@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "harness/diagnosis/findings/finding_search.h"
-#include "harness/diagnosis/findings/step_sample.h"
 #include "harness/diagnosis/observed/scaler_tracker.h"
 #include "harness/diagnosis/observed/site_tracker.h"
 #include "harness/diagnosis/watch/fault_finder.h"
@@ -22,7 +21,6 @@ class Watch::Observations {
         sites(options.names_models, options.rank),
         readings(options.defers_cpu) {
     if (options.reads_once_a_step) postponed_.emplace(readings);
-    if (options.samples_ops) sample.emplace();
   }
 
   AllowList allow;
@@ -33,7 +31,6 @@ class Watch::Observations {
   Readings readings;
   FindingSearch findings{sites, readings};
   std::optional<Fault> unfit_number;  ///< The latest op with a number beyond its tensor's format.
-  std::optional<StepSample> sample;   ///< Gets the ops too, while it is set.
   int schedule_lead = 0;  ///< The skipped steps on which the loop has moved its schedule on.
 
  private:

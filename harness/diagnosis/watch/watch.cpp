@@ -46,7 +46,6 @@ void Watch::Observations::note(const OpCall& call) {
     judge_values(op);
   }
   findings.note(op, call, scaler.scale());
-  if (sample) sample->note(op, sites);
 }
 
 void Watch::Observations::judge_values(const ObservedOp& op) {

@@ -22,7 +22,6 @@ struct WatchOptions {
   /// A GPU's values are read once a step, and not after each op. A fault then has no `reference`,
   /// since its op's inputs are gone, and so a running sum passes for any other overflow.
   bool reads_once_a_step = false;
-  bool samples_ops = false;  ///< For a run of one step, which is compared with another op by op.
 };
 
 /// Looks at every op of this thread, on any device, from construction until `stop`. It changes no

@@ -262,7 +262,6 @@ class WatchOptions:
         rank: int | None = None,
         defers_cpu: bool = False,
         reads_once_a_step: bool = False,
-        samples_ops: bool = False,
     ) -> None: ...
 
 class Watch:

@@ -82,7 +82,6 @@ class Settings:
     fp32_lines: tuple[str, ...] = ()
     weights_seed: int = 0
     bf16_modules: tuple[str, ...] = ()
-    samples_ops: bool = False
     rounding_variant: int = 0
 
     def packed(self) -> tuple[Any, ...]:

@@ -134,11 +134,20 @@ std::optional<double> decay_of(const Link& link) {
   return factor.count == 1 ? std::optional(factor.at(0)) : std::nullopt;
 }
 
-// Stochastic rounding adds up to half a spacing. Far less noise is just an update, as in MeZO.
-bool is_dithering(const StateChange& change, const TapeOperand& before) {
-  double sizes = 0;
-  for (const double value : before.sample) sizes += std::isfinite(value) ? std::abs(value) : 0;
-  return change.wanted >= 0.08 * std::ldexp(sizes, -limits_of(before.format).fraction_bits);
+// Stochastic rounding adds noise that reaches half a spacing, and so carries some values across.
+// Less noise is just a random update, as in MeZO. Of n such draws, the largest stays below
+// 0.001^(1/n) of that only once in a thousand.
+bool is_dithering(const TapeOp& op, const TapeOperand& before) {
+  const int bits = limits_of(before.format).fraction_bits;
+  double reach = 0;
+  double count = 0;
+  for (std::size_t i = 0; i < op.result.sample.size(); ++i) {
+    const double change = std::abs(op.exact_at(i) - before.at(i));
+    if (!std::isfinite(change) || before.at(i) == 0) continue;
+    reach = std::max(reach, std::ldexp(change, bits + 1 - std::ilogb(before.at(i))));
+    ++count;
+  }
+  return count > 0 && reach >= std::pow(1e-3, 1 / count);
 }
 
 // Each of the two roundings may move the value, and yet be larger than what they leave together.
@@ -187,7 +196,7 @@ std::vector<StateChange> changes_along(const std::vector<Link>& links, const Tap
     for (std::size_t i = 0; i < op.result.sample.size(); ++i) {
       change.add(before->at(i), op.exact_at(i), op.result.at(i));
     }
-    if (is_noisy[op.result.value] && is_dithering(change, *before)) continue;
+    if (is_noisy[op.result.value] && is_dithering(op, *before)) continue;
     if (change.wanted > 0) changes.push_back(change);
   }
   return changes;

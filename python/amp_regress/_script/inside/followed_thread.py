@@ -48,12 +48,7 @@ class FollowedThread(Listener):
         self._replay = replay = ScriptReplay(plan.recording) if plan.recording else None
         wanted = self._request and Settings.unpacked(self._request.wanted)
         rank, world_size = _rank()
-        options = diagnosis.WatchOptions(
-            plan.allow,
-            True,
-            rank if world_size > 1 else None,
-            samples_ops=bool(wanted and wanted.samples_ops),
-        )
+        options = diagnosis.WatchOptions(plan.allow, True, rank if world_size > 1 else None)
         limit = plan.steps or (replay.steps if replay else None)
         gpu = wanted.gpu if wanted else gpu_of(plan.profile)
         run = self._run = ScriptRun(gpu, options, limit, replay).__enter__()
