@@ -155,6 +155,13 @@ void add_benchmarks() {
   add_products("", 40, {});
   add_products("_10x_terms", 8, {.terms = 11520});
   add_products("_10x_rows", 8, {.rows = 2560});
+  // The sums of Llama 3 8B: over its width, its feed-forward layer and its vocabulary.
+  for (const std::int64_t terms : {4096, 14336, 128256}) {
+    for (const std::string_view gpu : {"a100", "h100"}) {
+      add(fmt::format("mm_{}_terms/{}_bf16", terms, gpu), terms > 100000 ? 2 : 8,
+          [=](auto& state) { time_mm(state, gpu, Format::bf16, {.terms = terms}); });
+    }
+  }
   for (const std::string_view gpu : {"ada", "h100", "b200"}) {
     for (const bool fast : {false, true}) {
       add(fmt::format("scaled_mm_beside_fp16/{}{}", gpu, fast ? "_fast_accum" : ""), 40,

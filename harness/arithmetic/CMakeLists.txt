@@ -1,5 +1,6 @@
 add_library(amp_regress_arithmetic STATIC
   attention.cpp
+  bf16_instructions.cpp
   calibration.cpp
   capture.cpp
   convolution.cpp

@@ -20,7 +20,7 @@ constexpr Index region_strips = 44;
 constexpr Index max_region_rows = region_strips * strip_rows;
 constexpr Index max_region_columns = 256;
 static_assert(std::max({max_region_rows, max_region_columns, tile_depth}) <= max_region_side);
-static_assert(max_region_columns <= sum_row_stride);
+static_assert(max_region_columns <= std::min(sum_row_stride, estimated_side));
 static_assert(tile_depth == promotion_interval, "the kernels promote at the end of each tile");
 
 struct Buffers {
@@ -111,11 +111,19 @@ void add_terms(const Kernels& vector, const Arithmetic& arithmetic, const Operan
   }
 }
 
+bool may_estimate(const Kernels& vector, const Arithmetic& arithmetic, const Operand& a,
+                  const Operand& b, const Result& result, Start start) {
+  return result.use.rounds_to_bf16 && start == Start::zero &&
+         suits_estimates(vector, arithmetic, a.rows(), b.columns(), a.columns());
+}
+
 void multiply_region(const Kernels& vector, const Arithmetic& arithmetic, const Operand& a,
                      const Operand& b, const Result& result, Start start, const Region& region) {
   const FloatMode mode(FloatMode::Kind::standard);
-  const bool may_estimate = result.use.rounds_to_bf16 && start == Start::zero;
-  if (may_estimate && try_estimates(vector, arithmetic, a, b, result, region)) return;
+  if (may_estimate(vector, arithmetic, a, b, result, start) &&
+      try_estimates(vector, arithmetic, a, b, result, region)) {
+    return;
+  }
   const Buffers buffers = thread_buffers();
   const Block sums{.data = buffers.sums, .stride = sum_row_stride};
   const Operand previous{
@@ -151,17 +159,19 @@ struct Grid {
 };
 
 /// Smaller regions read the operands more often, but keep more threads busy.
-Grid grid_for(Index rows, Index columns, Index threads) {
+Grid grid_for(Index rows, Index columns, Index threads, bool estimates) {
   constexpr Index panel_columns = panel_vectors * max_lanes;
   constexpr Index fewest_rows = 4 * strip_rows;
+  const Index row_step = estimates ? max_lanes : strip_rows;
   Grid grid{.rows = rows, .columns = columns};
+  if (estimates) grid.region_rows = estimated_side;
   while (threads > 1 && grid.size() < 2 * threads) {
     const Index height = std::min(rows, grid.region_rows);
     const Index width = std::min(columns, grid.region_columns);
     if (width > std::max(panel_columns, height)) {
       grid.region_columns = round_up(ceil_div(width, 2), panel_columns);
     } else if (height > fewest_rows) {
-      grid.region_rows = round_up(ceil_div(height, 2), strip_rows);
+      grid.region_rows = round_up(ceil_div(height, 2), row_step);
     } else {
       break;
     }
@@ -174,7 +184,8 @@ void multiply_as_given(const Kernels& vector, const Arithmetic& arithmetic, cons
                        const Operand& b, const Result& result, Start start) {
   const int threads =
       threads_for(static_cast<double>(a.rows() * b.columns()) * static_cast<double>(a.columns()));
-  const Grid grid = grid_for(a.rows(), b.columns(), threads);
+  const Grid grid = grid_for(a.rows(), b.columns(), threads,
+                             may_estimate(vector, arithmetic, a, b, result, start));
   share_out(grid.size(), threads, [&](Index index) {
     multiply_region(vector, arithmetic, a, b, result, start, grid[index]);
   });
@@ -208,9 +219,14 @@ void multiply(const Arithmetic& arithmetic, const Operand& a, const Operand& b,
               const Result& result, Start start) {
   check(arithmetic);
   const Kernels& vector = kernels();
-  // Products commute, so the transposed problem has the same bits.
-  if (cost_as_given(vector, arithmetic, a, b, result) <=
-      cost_as_given(vector, arithmetic, transpose(b), transpose(a), transpose(result))) {
+  // Products commute, so the transposed problem has the same bits. Estimates pack both operands
+  // alike, so for them only the result matters, unless it is narrow.
+  const bool only_result_matters = may_estimate(vector, arithmetic, a, b, result, start) &&
+                                   std::min(a.rows(), b.columns()) > vector.lanes;
+  if (only_result_matters
+          ? !result.transposed
+          : cost_as_given(vector, arithmetic, a, b, result) <=
+                cost_as_given(vector, arithmetic, transpose(b), transpose(a), transpose(result))) {
     multiply_as_given(vector, arithmetic, a, b, result, start);
   } else {
     multiply_as_given(vector, with_operands_swapped(arithmetic), transpose(b), transpose(a),

@@ -21,6 +21,7 @@ struct LinearLayer {
   std::vector<float> a{};
   std::vector<float> b{};
   std::vector<float> bias{};
+  bool a_is_stored_by_term = false;
 
   [[nodiscard]] std::vector<float> exact_sums() const {
     std::vector<float> sums(rows * columns);
@@ -43,10 +44,16 @@ struct LinearLayer {
 
   [[nodiscard]] std::vector<float> results() const {
     const Format format = arithmetic.input;
-    const Stored left(a, format);
+    std::vector<float> stored = a;
+    for (Index at = 0; a_is_stored_by_term && at < rows * terms; ++at) {
+      stored[(at % terms * rows) + (at / terms)] = a[at];
+    }
+    const Stored left(stored, format);
     const Stored right(b, format);
     std::vector<std::uint16_t> bits(rows * columns, 12345);
-    rounded_matmul(arithmetic, {left.elements(), rows, terms, terms, 1},
+    rounded_matmul(arithmetic,
+                   {left.elements(), rows, terms, a_is_stored_by_term ? 1 : terms,
+                    a_is_stored_by_term ? rows : 1},
                    {right.elements(), terms, columns, 1, terms},
                    {bits.data(), format, bias.empty() ? nullptr : bias.data()});
     std::vector<float> values(bits.size());
@@ -92,8 +99,9 @@ TEST_P(Estimates, RoundAsTheReference) {
     const Flavour a = choose_flavour("flavour of a");
     const Flavour b = choose("flavours differ", 0, 1) == 1 ? choose_flavour("flavour of b") : a;
     LinearLayer layer = filled(
-        {arithmetic_, choose("rows", 12, 30), choose("columns", 12, 40), choose("terms", 1, 300)},
+        {arithmetic_, choose("rows", 12, 40), choose("columns", 12, 40), choose("terms", 1, 300)},
         random, a, b);
+    layer.a_is_stored_by_term = choose("a is stored by term", 0, 1) == 1;
     if (choose("has a bias", 0, 1) == 1) {
       layer.bias = random_values(random, choose_flavour("flavour of bias"), bf16, layer.columns);
     }
@@ -137,6 +145,50 @@ TEST_P(Estimates, AllowForTheGreatestLoss) {
   for (Index row = 0; row < side; ++row) {
     layer.a[row * terms] = 1;
     layer.a[(row * terms) + 1] = row < 8 ? 0x1p-8F - std::ldexp(static_cast<float>(row), -16) : 0;
+  }
+  EXPECT_TRUE(layer.rounds_as_the_reference());
+}
+
+// Large products that cancel set E, so the Tensor Core drops the small ones, which the estimate
+// keeps.
+TEST_P(Estimates, AllowForProductsThatSetTheExponent) {
+  constexpr Index terms = 256;
+  constexpr Index side = 16;
+  LinearLayer layer{arithmetic_, side, side, terms, {}, std::vector<float>(side * terms, 1)};
+  for (Index at = 0; at < side * terms; ++at) {
+    const float small = std::ldexp(255.0F / 256, 10 - arithmetic_.fraction_bits);
+    const Index k = at % arithmetic_.block_size;
+    layer.a.push_back(k < 2 ? std::ldexp(k == 0 ? 1.0F : -1.0F, 10) : small);
+  }
+  for (Index row = 0; row < side; ++row) {
+    layer.a[(row * terms) + terms - 1] = 4 + (static_cast<float>(row) / 8);
+  }
+  EXPECT_TRUE(layer.rounds_as_the_reference());
+}
+
+// Each small product is half a place of the large one before it, so the estimate drops them all.
+TEST_P(Estimates, AllowForTheirOwnRounding) {
+  constexpr Index side = 16;
+  const Index terms = arithmetic_.block_size;
+  LinearLayer layer{arithmetic_,
+                    side,
+                    side,
+                    terms,
+                    std::vector<float>(side * terms, 0x1p-24F),
+                    std::vector<float>(side * terms, 1),
+                    std::vector<float>(side, -1)};
+  for (Index row = 0; row < side; ++row) layer.a[row * terms] = 1;
+  EXPECT_TRUE(layer.rounds_as_the_reference());
+}
+
+TEST_P(Estimates, HoldForTheLongestSumsThatTheyTake) {
+  std::mt19937_64 random(0);
+  LinearLayer layer =
+      filled({arithmetic_, 12, 17, 16384}, random, Flavour::ordinary, Flavour::ordinary);
+  // Products of one sign make the Tensor Core's errors add up.
+  for (Index at = 0; at < 6 * layer.terms; ++at) {
+    layer.a[at] = std::abs(layer.a[at]);
+    layer.b[at] = std::abs(layer.b[at]);
   }
   EXPECT_TRUE(layer.rounds_as_the_reference());
 }

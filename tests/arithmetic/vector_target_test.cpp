@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "harness/arithmetic/kernels/kernels.h"
+#include "harness/arithmetic/kernels/estimates.h"
 #include "harness/io/input_error.h"
 #include "tests/arithmetic/support.h"
 
@@ -13,7 +13,8 @@ namespace {
 TEST(VectorTarget, SwitchesTheKernels) {
   const std::vector<std::string> targets = vector_targets();
   on_every_target([&](const std::string& target) {
-    if (target == "avx3") {
+    if (target.starts_with("avx3")) {
+      EXPECT_EQ(internal::kernels().estimates->needs_floats, target == "avx3");
       EXPECT_EQ(internal::kernels().lanes, 16);
     } else {
       EXPECT_EQ(internal::kernels().lanes, target == "avx2" ? 8 : 1);

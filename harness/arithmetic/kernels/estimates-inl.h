@@ -4,59 +4,111 @@ HWY_BEFORE_NAMESPACE();
 namespace amp_regress::internal::HWY_NAMESPACE {
 namespace {
 
-using Words = hn::Vec<hn::ScalableTag<std::uint32_t>>;
+/// How the terms are multiplied.
+enum class Terms : std::uint8_t { as_floats, as_pairs };
 
-void add_sizes(const float* values, Index stride, Index count, float* squares,
-               std::uint32_t* smallest) {
-  std::array<Floats, 2> sums{hn::LoadU(f32_tag, squares), hn::Zero(f32_tag)};
-  Words least = hn::LoadU(u32_tag, smallest);
-  for (Index i = 0; i < count; ++i) {
-    const Floats value = hn::Load(f32_tag, values + (i * stride));
-    sums = {sums[1], hn::MulAdd(value, value, sums[0])};
-    least = hn::Min(least, hn::Sub(hn::BitCast(u32_tag, hn::Abs(value)), hn::Set(u32_tag, 1)));
+constexpr Index band_area = band_lines * band_lines;
+constexpr Index estimated_rows = 4;
+/// This many terms of two bands stay in the first-level cache, beside the sums.
+constexpr Index band_depth = 128;
+
+/// `sums` plus the products of each word's two bf16s, rounded to nearest after each. This is
+/// AVX512-BF16's instruction, for which Highway 1.0 has no target.
+template <typename Vector>
+HWY_INLINE Vector add_pairs(Vector sums, Words a, Words b) {
+  auto raw = sums.raw;
+  asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  return Vector{raw};
+}
+
+using BlockTotals = Registers<Floats, estimated_rows, band_vectors>;
+
+template <typename Body>
+HWY_INLINE void for_each_estimate(const Body& body) {
+  AMP_REGRESS_UNROLL for (Index r = 0; r < estimated_rows; ++r) {
+    AMP_REGRESS_UNROLL for (Index v = 0; v < band_vectors; ++v) body(r, v);
   }
-  hn::StoreU(hn::Add(sums[0], sums[1]), f32_tag, squares);
-  hn::StoreU(least, u32_tag, smallest);
 }
 
 template <Index block_terms>
-struct BlockEstimate {
-  static constexpr Index max_rows = strip_rows;
-  static constexpr Index max_vectors = has_32_registers ? 4 : 2;
+HWY_INLINE BlockTotals block_totals(const float* a, const float* b) {
+  BlockTotals totals;
+  AMP_REGRESS_UNROLL for (Index k = 0; k < block_terms; ++k) {
+    for_each_estimate([&](Index r, Index v) HWY_ATTR {
+      const Floats left = hn::Set(f32_tag, a[(k * band_lines) + r]);
+      const Floats right = hn::Load(f32_tag, b + (k * band_lines) + (v * lane_count));
+      totals[r][v] = pinned(k == 0 ? hn::Mul(left, right) : hn::MulAdd(left, right, totals[r][v]));
+    });
+  }
+  return totals;
+}
 
-  template <Index row_count, Index vector_count>
-  static HWY_NOINLINE void run(const Part& part) {
-    const float* b = part.b;
-    for (const float* a = part.a; a != part.a + part.depth; a += block_terms) {
-      Registers<Floats, row_count, vector_count> totals;
-      AMP_REGRESS_UNROLL for (Index k = 0; k < block_terms; ++k, b += panel_width) {
-        std::array<Floats, vector_count> right;
-        AMP_REGRESS_UNROLL for (Index v = 0; v < vector_count; ++v) {
-          right[v] = hn::Load(f32_tag, b + (v * lane_count));
-        }
-        AMP_REGRESS_UNROLL for (Index r = 0; r < row_count; ++r) {
-          const Floats left = hn::Set(f32_tag, a[(r * tile_depth) + k]);
-          AMP_REGRESS_UNROLL for (Index v = 0; v < vector_count; ++v) {
-            totals[r][v] =
-                pinned(k == 0 ? hn::Mul(left, right[v]) : hn::MulAdd(left, right[v], totals[r][v]));
-          }
-        }
+template <Index block_terms>
+HWY_INLINE BlockTotals block_totals(const std::uint32_t* a, const std::uint32_t* b) {
+  BlockTotals totals;
+  AMP_REGRESS_UNROLL for (Index k = 0; k < block_terms / 2; ++k) {
+    for_each_estimate([&](Index r, Index v) HWY_ATTR {
+      totals[r][v] = pinned(add_pairs(k == 0 ? hn::Zero(f32_tag) : totals[r][v],
+                                      hn::Set(u32_tag, a[(k * band_lines) + r]),
+                                      hn::Load(u32_tag, b + (k * band_lines) + (v * lane_count))));
+    });
+  }
+  return totals;
+}
+
+HWY_INLINE Floats travelled(Floats travel, Floats sum) {
+  const Ints margin = hn::Set(i32_tag, 2 << (fp32_fraction_bits - travel_margin_bits));
+  return hn::Add(
+      travel, from_bits(hn::And(hn::Add(bits_of(sum), margin), hn::Set(i32_tag, exponent_mask))));
+}
+
+/// Adds `terms` terms to some rows of estimates, whose travels lie `band_area` behind them.
+template <Index block_terms, typename Element>
+HWY_NOINLINE HWY_FLATTEN void estimate_rows(const Element* a, const Element* b, Index terms,
+                                            float* estimates) {
+  constexpr Index step = block_terms * band_lines / (std::is_same_v<Element, float> ? 1 : 2);
+  const auto place = [&](Index r, Index v) {
+    return estimates + (r * band_lines) + (v * lane_count);
+  };
+  [[maybe_unused]] BlockTotals sums;
+  [[maybe_unused]] BlockTotals travels;
+  const auto load = [&](Index r, Index v) HWY_ATTR {
+    sums[r][v] = hn::Load(f32_tag, place(r, v));
+    travels[r][v] = hn::Load(f32_tag, place(r, v) + band_area);
+  };
+  const auto store = [&](Index r, Index v) HWY_ATTR {
+    hn::Store(sums[r][v], f32_tag, place(r, v));
+    hn::Store(travels[r][v], f32_tag, place(r, v) + band_area);
+  };
+  if constexpr (has_32_registers) for_each_estimate(load);
+  for (Index term = 0; term < terms; term += block_terms, a += step, b += step) {
+    const BlockTotals totals = block_totals<block_terms>(a, b);
+    for_each_estimate([&](Index r, Index v) HWY_ATTR {
+      if constexpr (!has_32_registers) load(r, v);
+      sums[r][v] = hn::Add(sums[r][v], totals[r][v]);
+      travels[r][v] = travelled(travels[r][v], sums[r][v]);
+      if constexpr (!has_32_registers) store(r, v);
+    });
+  }
+  if constexpr (has_32_registers) for_each_estimate(store);
+}
+
+template <Index block_terms, Terms kind>
+void estimate(const BandProduct& work, float* estimates) {
+  for (Index first = 0; first < work.terms; first += band_depth) {
+    const Index terms = std::min(band_depth, work.terms - first);
+    const auto from = [&](const Band* band) {
+      if constexpr (kind == Terms::as_floats) {
+        return band->floats + (first * band_lines);
+      } else {
+        return band->words + (first / 2 * band_lines);
       }
-      AMP_REGRESS_UNROLL for (Index r = 0; r < row_count; ++r) {
-        AMP_REGRESS_UNROLL for (Index v = 0; v < vector_count; ++v) {
-          float* const at = part.sums + (r * sum_row_stride) + (v * lane_count);
-          const Floats sum = hn::Add(hn::Load(f32_tag, at), totals[r][v]);
-          hn::Store(sum, f32_tag, at);
-          hn::Store(hn::Add(hn::Load(f32_tag, at + travel_offset), hn::Abs(sum)), f32_tag,
-                    at + travel_offset);
-        }
-      }
+    };
+    for (Index row = 0; row < work.rows; row += estimated_rows) {
+      estimate_rows<block_terms>(from(work.left) + row, from(work.right), terms,
+                                 estimates + (row * band_lines));
     }
   }
-};
-
-void estimate(int block_size, const Tile& tile) {
-  block_size == 8 ? cover<BlockEstimate<8>>(tile) : cover<BlockEstimate<16>>(tile);
 }
 
 /// Whether a rounding boundary of bf16 lies between the two, or on either.
@@ -68,162 +120,189 @@ HWY_INLINE auto may_round_apart(Floats low, Floats high) {
   return hn::Gt(hn::BitCast(i32_tag, hn::ShiftRight<16>(hn::Xor(inner, outer))), hn::Zero(i32_tag));
 }
 
-Index find_doubtful(const EstimatedRow& given, std::int32_t* places) {
+/// Sums that each have a row and a column of their own. The last is repeated to fill a vector.
+struct DoubtfulSums {
+  HWY_ALIGN std::array<std::int32_t, band_area> rows;
+  HWY_ALIGN std::array<std::int32_t, band_area> columns;
+  HWY_ALIGN std::array<float, band_area> sums;
+  Index count = 0;
+};
+
+/// Writes the estimates as the sums, and lists those whose rounding to bf16 is open.
+void find_doubtful(const BandProduct& given, const float* estimates, DoubtfulSums& doubtful) {
   constexpr Index word_bits = 64;
-  const EstimatedRow row = given;  // No store can change a copy, so it stays in registers.
-  const Floats per_travel = hn::Set(f32_tag, row.error_per_travel);
-  const Floats per_norm = hn::Set(f32_tag, row.error_per_norm);
-  const Floats row_bias = hn::Set(f32_tag, row.bias);
+  const BandProduct work = given;  // No store can change a copy, so it stays in registers.
+  const Floats per_travel = hn::Set(f32_tag, work.error_per_travel);
   // StoreMaskBits may write eight bytes.
-  std::array<std::uint8_t, (round_up(sum_row_stride, word_bits) + word_bits) / 8> bits{};
-  for (Index at = 0; at < row.columns; at += lane_count) {
-    const Floats sum = hn::Load(f32_tag, row.sums + at);
-    const Floats error = hn::MulAdd(hn::Load(f32_tag, row.sums + travel_offset + at), per_travel,
-                                    hn::Mul(hn::LoadU(f32_tag, row.column_norms + at), per_norm));
-    const Floats bias = hn::Add(hn::LoadU(f32_tag, row.column_biases + at), row_bias);
-    hn::StoreMaskBits(
-        i32_tag,
-        may_round_apart(hn::Add(hn::Sub(sum, error), bias), hn::Add(hn::Add(sum, error), bias)),
-        &bits[at / 8]);
+  std::array<std::uint8_t, (band_area + word_bits) / 8> bits{};
+  for (Index row = 0; row < work.rows; ++row) {
+    const Floats per_norm = hn::Set(f32_tag, work.error_per_norms * work.left->norms[row]);
+    AMP_REGRESS_UNROLL for (Index column = 0; column < band_lines; column += lane_count) {
+      const Index at = (row * band_lines) + column;
+      const Floats sum = hn::Load(f32_tag, estimates + at);
+      const Floats error =
+          hn::MulAdd(hn::Load(f32_tag, estimates + band_area + at), per_travel,
+                     hn::Mul(hn::LoadU(f32_tag, &work.right->norms[column]), per_norm));
+      const Floats bias = hn::Add(hn::LoadU(f32_tag, work.column_biases + column),
+                                  hn::Set(f32_tag, work.row_biases[row]));
+      hn::Store(sum, f32_tag, work.sums + (row * sum_row_stride) + column);
+      hn::StoreMaskBits(
+          i32_tag,
+          may_round_apart(hn::Add(hn::Sub(sum, error), bias), hn::Add(hn::Add(sum, error), bias)),
+          &bits[at / 8]);
+    }
   }
   Index count = 0;
-  for (Index first = 0; first < row.columns; first += word_bits) {
+  for (Index first = 0; first < work.rows * band_lines; first += word_bits) {
     std::uint64_t word = 0;
     std::memcpy(&word, &bits[first / 8], sizeof word);
     for (; word != 0; word &= word - 1) {
-      const Index column = first + std::countr_zero(word);
-      if (column >= row.columns) break;
-      places[count++] = static_cast<std::int32_t>(row.first_place + column);
+      const auto at = static_cast<std::uint32_t>(first + std::countr_zero(word));
+      doubtful.rows[count] = static_cast<std::int32_t>(at / band_lines);
+      doubtful.columns[count] = static_cast<std::int32_t>(at % band_lines);
+      count += doubtful.columns[count] < work.columns ? 1 : 0;
     }
   }
-  return count;
-}
-
-void pair_up(Block from, Index rows, Index terms, std::uint32_t* words) {
-  constexpr Index half = paired_terms / 2;
-  for (Index row = 0; row < rows; ++row) {
-    for (Index first = 0; first < terms; first += paired_terms) {
-      AMP_REGRESS_UNROLL for (Index at = 0; at < half; at += lane_count) {
-        const float* const source = from.data + (row * from.stride) + first + at;
-        const Words early = hn::BitCast(u32_tag, hn::Load(f32_tag, source));
-        const Words late = hn::BitCast(u32_tag, hn::Load(f32_tag, source + half));
-        hn::Store(hn::Or(early, hn::ShiftRight<16>(late)), u32_tag,
-                  words + (row * paired_row_stride) + (first / 2) + at);
-      }
-    }
+  doubtful.count = count;
+  for (Index i = count; i < round_up(count, lane_count); ++i) {
+    doubtful.rows[i] = doubtful.rows[count - 1];
+    doubtful.columns[i] = doubtful.columns[count - 1];
   }
 }
 
-using PairedTerms = std::array<Words, paired_terms / 2>;
-
+/// Of one pair of a band, the word of line `lines[i]` in lane `i`.
+HWY_INLINE Words pick(const std::uint32_t* words, Ints lines) {
+  const Words low = hn::Load(u32_tag, words);
+  const Words high = hn::Load(u32_tag, words + lane_count);
 #if HWY_TARGET <= HWY_AVX3
-
-/// Lane `i` of each vector comes from the row that starts at `offsets[i]`.
-HWY_INLINE void load_across(const std::uint32_t* words, const std::int32_t* offsets,
-                            PairedTerms& terms) {
-  AMP_REGRESS_UNROLL for (Index first = 0; first < paired_terms / 2; first += lane_count) {
-    std::array<Words, lane_count> rows;
-    AMP_REGRESS_UNROLL for (Index i = 0; i < lane_count; ++i) {
-      rows[i] = hn::Load(u32_tag, words + offsets[i] + first);
-    }
-    // Each round of separating the even lanes from the odd ones rotates the index by one bit.
-    AMP_REGRESS_UNROLL for (Index width = lane_count; width > 1; width /= 2) {
-      const std::array<Words, lane_count> before = rows;
-      AMP_REGRESS_UNROLL for (Index i = 0; i < lane_count / 2; ++i) {
-        rows[i] = hn::ConcatEven(u32_tag, before[(2 * i) + 1], before[2 * i]);
-        rows[i + (lane_count / 2)] = hn::ConcatOdd(u32_tag, before[(2 * i) + 1], before[2 * i]);
-      }
-    }
-    AMP_REGRESS_UNROLL for (Index i = 0; i < lane_count; ++i) terms[first + i] = rows[i];
-  }
-}
-
+  return Words{_mm512_permutex2var_epi32(low.raw, lines.raw, high.raw)};
 #else
-
-/// The same. AVX2 is slow to move words between the halves of a vector, so the loads do that.
-HWY_INLINE void load_across(const std::uint32_t* words, const std::int32_t* offsets,
-                            PairedTerms& terms) {
-  const hn::Full128<std::uint32_t> four;
-  AMP_REGRESS_UNROLL for (Index first = 0; first < paired_terms / 2; first += 4) {
-    std::array<Words, 4> rows;
-    AMP_REGRESS_UNROLL for (Index i = 0; i < 4; ++i) {
-      rows[i] = hn::Combine(u32_tag, hn::Load(four, words + offsets[i + 4] + first),
-                            hn::Load(four, words + offsets[i] + first));
-    }
-    const std::array<Words, 4> columns = transposed_squares(u32_tag, rows);
-    AMP_REGRESS_UNROLL for (Index i = 0; i < 4; ++i) terms[first + i] = columns[i];
-  }
-}
-
-#endif
-
-/// In each half of a word, the exponent field of the largest product of a block.
-template <Index block_terms>
-HWY_INLINE Words largest_products(const Words* a, const Words* b) {
-  const hn::ScalableTag<std::uint16_t> halves;
-  const auto field = [&](Words words) HWY_ATTR {
-    return hn::And(hn::BitCast(halves, words), hn::Set(halves, exponent_mask >> 16));
+  const auto from = [&](Words half) HWY_ATTR {
+    return _mm256_castsi256_ps(_mm256_permutevar8x32_epi32(half.raw, lines.raw));
   };
-  auto largest = hn::Set(halves, (lowest_paired_product + (2 * fp32_bias)) << 7);
-  AMP_REGRESS_UNROLL for (Index k = 0; k < block_terms; ++k) {
-    largest = hn::Max(largest, hn::Add(field(a[k]), field(b[k])));
-  }
-  return hn::BitCast(u32_tag, hn::Sub(largest, hn::Set(halves, fp32_bias << 7)));
+  const Floats is_high = from_bits(hn::ShiftLeft<28>(lines));
+  return Words{_mm256_castps_si256(_mm256_blendv_ps(from(low), from(high), is_high.raw))};
+#endif
 }
 
-/// The lean kernel's steps, with another row and column in each lane.
+/// The products of a block, and 2^E for the largest of them.
 template <Index block_terms>
-HWY_NOINLINE HWY_FLATTEN bool exact_sums_of(const ChosenSums& work, int fraction_bits) {
-  constexpr Index blocks_per_half = paired_terms / 2 / block_terms;
+struct BlockProducts {
+  std::array<Floats, block_terms> products;
+  Floats largest;
+};
+
+template <Index block_terms, Terms kind>
+HWY_INLINE BlockProducts<block_terms> products_of(const std::uint32_t* left, Ints rows,
+                                                  const std::uint32_t* right, Ints columns) {
+  const auto field = [&](Words words) HWY_ATTR {
+    return hn::And(hn::BitCast(u16_tag, words), hn::Set(u16_tag, exponent_mask >> 16));
+  };
+  BlockProducts<block_terms> block;
+  Halves largest = hn::Set(u16_tag, (lowest_paired_product + (2 * fp32_bias)) << 7);
+  AMP_REGRESS_UNROLL for (Index pair = 0; pair < block_terms / 2; ++pair) {
+    const Words a = pick(left + (pair * band_lines), rows);
+    const Words b = pick(right + (pair * band_lines), columns);
+    largest = hn::Max(largest, hn::Add(field(a), field(b)));
+    if constexpr (kind == Terms::as_pairs) {
+      const Words even = hn::Set(u32_tag, 0xffff);
+      block.products[2 * pair] = add_pairs(hn::Zero(f32_tag), hn::And(even, a), b);
+      block.products[(2 * pair) + 1] = add_pairs(hn::Zero(f32_tag), hn::AndNot(even, a), b);
+    } else {
+      block.products[2 * pair] = hn::Mul(even_terms(a), even_terms(b));
+      block.products[(2 * pair) + 1] = hn::Mul(odd_terms(a), odd_terms(b));
+    }
+  }
+  block.largest = larger_half(hn::Sub(largest, hn::Set(u16_tag, fp32_bias << 7)));
+  return block;
+}
+
+/// The lean kernel's steps, with another row and column in each lane. Needs the truncating mode.
+/// False if a total may have wrapped around.
+template <Index block_terms, Terms kind>
+HWY_NOINLINE HWY_FLATTEN bool sum_exactly(const BandProduct& work, int fraction_bits,
+                                          DoubtfulSums& doubtful) {
   const Ints scaling =
       hn::ShiftLeft<fp32_fraction_bits>(hn::Set(i32_tag, (2 * fp32_bias) + fraction_bits));
-  const auto half_of = [](Words words, bool late) HWY_ATTR {
-    return hn::BitCast(
-        f32_tag, late ? hn::ShiftLeft<16>(words) : hn::And(words, hn::Set(u32_tag, 0xffff0000)));
-  };
+  const Ints one = hn::Set(i32_tag, (2 * fp32_bias) << fp32_fraction_bits);
+  const std::uint32_t* const left = work.left->words;
+  const std::uint32_t* const right = work.right->words;
   Floats peak = hn::Zero(f32_tag);
-  for (Index first = 0; first < work.count; first += lane_count) {
-    Floats sum = hn::Load(f32_tag, work.sums + first);
-    for (Index word = 0; word < work.terms / 2; word += paired_terms / 2) {
-      PairedTerms a;
-      PairedTerms b;
-      load_across(work.rows + word, work.row_offsets + first, a);
-      load_across(work.columns + word, work.column_offsets + first, b);
-      std::array<Words, blocks_per_half> largest;
-      AMP_REGRESS_UNROLL for (Index i = 0; i < blocks_per_half; ++i) {
-        largest[i] = largest_products<block_terms>(&a[i * block_terms], &b[i * block_terms]);
-      }
-      AMP_REGRESS_UNROLL for (Index block = 0; block < 2 * blocks_per_half; ++block) {
-        const bool late = block >= blocks_per_half;
-        const Index i = block % blocks_per_half;
-        const Floats scale = scale_for<false>(sum, half_of(largest[i], late), scaling, peak);
-        Ints total = truncate(hn::Mul(sum, scale));
-        AMP_REGRESS_UNROLL for (Index k = i * block_terms; k < (i + 1) * block_terms; ++k) {
-          const Floats product = hn::Mul(half_of(a[k], late), half_of(b[k], late));
-          total = pinned(hn::Add(total, truncate(hn::Mul(product, scale))));
+  for (Index first = 0; first < work.terms; first += band_depth) {
+    const Index end = std::min(first + band_depth, work.terms) / 2 * band_lines;
+    for (Index i = 0; i < doubtful.count; i += lane_count) {
+      const Ints rows = hn::Load(i32_tag, &doubtful.rows[i]);
+      const Ints columns = hn::Load(i32_tag, &doubtful.columns[i]);
+      Floats sum = first == 0 ? hn::Zero(f32_tag) : hn::Load(f32_tag, &doubtful.sums[i]);
+      for (Index at = first / 2 * band_lines; at < end; at += block_terms / 2 * band_lines) {
+        const auto block = products_of<block_terms, kind>(left + at, rows, right + at, columns);
+        const Floats scale = scale_for<false>(sum, block.largest, scaling, peak);
+        // Two chains, because the next block waits for the total.
+        std::array<Ints, 2> totals{truncate(hn::Mul(sum, scale)), hn::Zero(i32_tag)};
+        AMP_REGRESS_UNROLL for (Index k = 0; k < block_terms; ++k) {
+          const Ints term = truncate(hn::Mul(block.products[k], scale));
+          totals[k % 2] = pinned(k == 1 ? term : hn::Add(totals[k % 2], term));
         }
-        const Floats units = hn::ConvertTo(f32_tag, total);
+        const Floats units = hn::ConvertTo(f32_tag, hn::Add(totals[0], totals[1]));
         if constexpr (block_terms == 16) peak = larger_magnitude(peak, units);
-        const Ints one = hn::Set(i32_tag, (2 * fp32_bias) << fp32_fraction_bits);
         sum = hn::Mul(units, from_bits(hn::Sub(one, bits_of(scale))));
       }
+      hn::Store(sum, f32_tag, &doubtful.sums[i]);
     }
-    hn::Store(sum, f32_tag, work.sums + first);
   }
   return hn::AllTrue(f32_tag, hn::Lt(peak, hn::Set(f32_tag, may_have_wrapped)));
 }
 
-bool exact_sums(const Arithmetic& arithmetic, const ChosenSums& work) {
-  const FloatMode mode(FloatMode::Kind::truncating);
-  return arithmetic.block_size == 8 ? exact_sums_of<8>(work, arithmetic.fraction_bits)
-                                    : exact_sums_of<16>(work, arithmetic.fraction_bits);
+/// Whether every product of the doubtful sums is zero, or within the range of `sum_exactly`.
+bool products_are_in_range(const BandProduct& work, const DoubtfulSums& doubtful) {
+  const auto in_range = [](std::uint32_t a, std::uint32_t b) {
+    const auto exponent = [](std::uint32_t less_one) {
+      return static_cast<int>((less_one + 1) >> 7) - fp32_bias;
+    };
+    return exponent(a) + exponent(b) > lowest_paired_product;
+  };
+  const auto& rows = work.left->smallest;
+  const auto& columns = work.right->smallest;
+  if (in_range(*std::min_element(rows.begin(), rows.begin() + band_lines),
+               *std::min_element(columns.begin(), columns.begin() + band_lines))) {
+    return true;
+  }
+  for (Index i = 0; i < doubtful.count; ++i) {
+    if (!in_range(rows[doubtful.rows[i]], columns[doubtful.columns[i]])) return false;
+  }
+  return true;
 }
 
-constexpr EstimateKernels estimate_kernels{.add_sizes = add_sizes,
-                                           .estimate = estimate,
-                                           .find_doubtful = find_doubtful,
-                                           .pair_up = pair_up,
-                                           .exact_sums = exact_sums};
+template <Index block_terms, Terms kind>
+bool settle_blocks(int fraction_bits, const BandProduct& work) {
+  HWY_ALIGN std::array<float, 2 * band_area> estimates{};
+  estimate<block_terms, kind>(work, estimates.data());
+  DoubtfulSums doubtful;
+  find_doubtful(work, estimates.data(), doubtful);
+  if (doubtful.count == 0) return true;
+  if (!products_are_in_range(work, doubtful)) return false;
+  const FloatMode mode(FloatMode::Kind::truncating);
+  if (!sum_exactly<block_terms, kind>(work, fraction_bits, doubtful)) return false;
+  for (Index i = 0; i < doubtful.count; ++i) {
+    work.sums[(doubtful.rows[i] * sum_row_stride) + doubtful.columns[i]] = doubtful.sums[i];
+  }
+  return true;
+}
+
+template <Terms kind>
+bool settle(const Arithmetic& arithmetic, const BandProduct& work) {
+  return arithmetic.block_size == 8 ? settle_blocks<8, kind>(arithmetic.fraction_bits, work)
+                                    : settle_blocks<16, kind>(arithmetic.fraction_bits, work);
+}
+
+template <Terms kind>
+constexpr EstimateKernels estimate_kernels{
+    .needs_floats = kind == Terms::as_floats,
+    .most_terms = kind == Terms::as_pairs ? 16384 : 512 * lane_count,
+    .pair_lines = pair_lines,
+    .pair_rows = pair_rows,
+    .measure = measure<kind == Terms::as_floats>,
+    .settle = settle<kind>};
 
 }  // namespace
 }  // namespace amp_regress::internal::HWY_NAMESPACE

@@ -6,53 +6,63 @@
 
 namespace amp_regress::internal {
 
-/// An estimate's travel is the sum of its magnitudes after each block, and lies this far behind it.
-/// The odd half page keeps the two out of one cache set.
-inline constexpr Index travel_offset = (264 * sum_row_stride) + 512;
+/// A line is a row of the left operand, or a column of the right one. A band is two vectors of
+/// lines, stored pair by pair: each word has an even term as a bf16 in its low half, and the next
+/// term in its high half.
+inline constexpr Index band_vectors = 2;
+inline constexpr Index max_band_lines = band_vectors * max_lanes;
 
-/// Terms are paired in groups of this many: term `k` and term `k + 16` share a word, as two bf16s.
-inline constexpr Index paired_terms = 32;
-inline constexpr Index paired_depth = 256;
-inline constexpr Index paired_row_stride = (paired_depth / 2) + max_lanes;
+/// `pair_lines` takes whole cache lines of terms.
+inline constexpr Index terms_paired_at_once = 32;
 
-/// The exponent below which `exact_sums` takes no product but zero.
+/// The exponent below which `settle` takes no product but zero.
 inline constexpr int lowest_paired_product = -80;
 
-/// A row of estimates. One is within `travel * error_per_travel + column_norm * error_per_norm`.
-struct EstimatedRow {
-  const float* sums = nullptr;
-  const float* column_norms = nullptr;
-  const float* column_biases = nullptr;
-  float bias = 0;  ///< Either this or every column's is zero.
-  float error_per_travel = 0;
-  float error_per_norm = 0;
-  Index columns = 0;
-  Index first_place = 0;
+/// The travel counts a sum as the next power of two if that is within this part of it.
+inline constexpr int travel_margin_bits = 5;
+
+struct Band {
+  std::uint32_t* words = nullptr;
+  /// The same terms as floats, one by one, for kernels without bf16 instructions.
+  float* floats = nullptr;
+  /// Of each line, the sum of the squares that the error bound needs.
+  std::array<float, max_band_lines> norms{};
+  /// Of each line, the least magnitude other than zero, as a bf16's bits less one.
+  std::array<std::uint16_t, max_band_lines> smallest{};
 };
 
-/// Sums that each have a row and a column of their own, in paired words.
-struct ChosenSums {
-  float* sums = nullptr;
-  const std::uint32_t* rows = nullptr;
-  const std::uint32_t* columns = nullptr;
-  const std::int32_t* row_offsets = nullptr;
-  const std::int32_t* column_offsets = nullptr;
-  Index count = 0;  ///< Whole vectors.
-  Index terms = 0;  ///< Whole groups.
+/// The sums of one band's lines with another's. An estimate is within
+/// `error_per_travel * travel + error_per_norms * row's norm * column's norm` of its sum.
+struct BandProduct {
+  const Band* left = nullptr;
+  const Band* right = nullptr;
+  Index rows = 0;
+  Index columns = 0;
+  Index terms = 0;  ///< Whole Tensor Core blocks.
+  float error_per_travel = 0;
+  float error_per_norms = 0;
+  /// One for each line of the band. Either the rows' or the columns' are all zero.
+  const float* row_biases = nullptr;
+  const float* column_biases = nullptr;
+  float* sums = nullptr;  ///< Rows are `sum_row_stride` apart, and have room for a whole band.
 };
 
 struct EstimateKernels {
-  /// Takes `count` vectors into each lane's sum of squares, and into its least magnitude other than
-  /// zero, which is kept as its bits less one.
-  void (*add_sizes)(const float* values, Index stride, Index count, float* squares,
-                    std::uint32_t* smallest);
-  /// Sums each block by fused multiply-adds, and adds that to the tile's sums.
-  void (*estimate)(int block_size, const Tile& tile);
-  /// Lists the places whose rounding to bf16 is open, and returns their number.
-  Index (*find_doubtful)(const EstimatedRow& row, std::int32_t* places);
-  void (*pair_up)(Block from, Index rows, Index terms, std::uint32_t* words);
-  /// Adds terms as the Tensor Core does. False if a total may have wrapped around.
-  bool (*exact_sums)(const Arithmetic& arithmetic, const ChosenSums& work);
+  bool needs_floats;
+  /// The Tensor Core's own error grows with the terms. Beyond these, summing the doubtful again
+  /// takes longer than the exact kernels do. The proof of the bound holds up to 2^15.
+  Index most_terms;
+
+  /// Fills a band from `lines` runs of adjacent bf16s, `stride` apart.
+  void (*pair_lines)(const std::uint16_t* from, Index stride, Index lines, Index terms,
+                     std::uint32_t* words);
+  /// Fills a band from an even number of rows, each with one term of every line.
+  void (*pair_rows)(Block from, Index terms, std::uint32_t* words);
+  /// Fills the rest of a band from its words. A block's largest exponent counts `largest_weight`
+  /// times in the norms.
+  void (*measure)(int block_size, float largest_weight, Index terms, Band& band);
+  /// Writes sums that round to bf16 as the Tensor Core's do. False if an exact one is beyond it.
+  bool (*settle)(const Arithmetic& arithmetic, const BandProduct& work);
 };
 
 }  // namespace amp_regress::internal

@@ -13,6 +13,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "harness/arithmetic/bf16_instructions.h"
 #include "harness/arithmetic/float_mode.h"
 #include "harness/arithmetic/kernels/estimates.h"
 #include "harness/arithmetic/kernels/scalar.h"
@@ -34,6 +35,7 @@
 #include "harness/arithmetic/kernels/exponents-inl.h"
 #include "harness/arithmetic/kernels/lean_blocks-inl.h"
 #include "harness/arithmetic/kernels/tensor_core-inl.h"
+#include "harness/arithmetic/kernels/bands-inl.h"
 #include "harness/arithmetic/kernels/estimates-inl.h"
 #include "harness/arithmetic/kernels/summary-inl.h"
 // clang-format on
@@ -52,18 +54,23 @@ void multiply(const Arithmetic& arithmetic, const Tile& tile) {
   }
 }
 
+template <Terms kind>
+constexpr Kernels kernel_table{.lanes = lane_count,
+                               .convert = convert,
+                               .transpose = transpose,
+                               .round_rows = round_rows,
+                               .measure_strip = measure_strip,
+                               .measure_panel = measure_panel,
+                               .multiply = multiply,
+                               .depthwise = depthwise,
+                               .summarize = summarize,
+                               .estimates = &estimate_kernels<kind>};
+
 const Kernels* target_kernels() {
-  static constexpr Kernels kernel_table{.lanes = lane_count,
-                                        .convert = convert,
-                                        .transpose = transpose,
-                                        .round_rows = round_rows,
-                                        .measure_strip = measure_strip,
-                                        .measure_panel = measure_panel,
-                                        .multiply = multiply,
-                                        .depthwise = depthwise,
-                                        .summarize = summarize,
-                                        .estimates = &estimate_kernels};
-  return &kernel_table;
+#if HWY_TARGET <= HWY_AVX3
+  if (uses_bf16_instructions()) return &kernel_table<Terms::as_pairs>;
+#endif
+  return &kernel_table<Terms::as_floats>;
 }
 
 }  // namespace
