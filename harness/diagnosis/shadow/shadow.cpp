@@ -82,6 +82,7 @@ class Shadow::Run {
   std::optional<WideOp> running_;
 
   bool is_on_ = true;
+  bool is_always_on_ = false;
   bool is_setting_up_ = true;  ///< Until the first forward pass.
   bool trains_ = false;
   int extra_steps_ = 0;
@@ -365,6 +366,12 @@ void Shadow::note_outputs(const std::vector<at::Tensor>& outputs) {
   });
 }
 
+at::Tensor Shadow::twin_of(const at::Tensor& real) const {
+  return run_->twins_.version_of(real, 0);
+}
+
+void Shadow::follow_every_step() { run_->is_always_on_ = true; }
+
 void Shadow::settle() { run_->meter_.settle(); }
 
 void Shadow::end_step() {
@@ -386,7 +393,7 @@ void Shadow::begin_step(int count, const std::vector<Finding>& patterns) {
   run.ledger_.choose_suspects(patterns);
   const bool has_no_figure =
       run.trains_ && run.coarsest_ && !run.ledger_.error_of(Subject::gradients);
-  run.is_on_ = has_shadow_by_schedule(count);
+  run.is_on_ = run.is_always_on_ || has_shadow_by_schedule(count);
   if (!run.is_on_ && (run.ledger_.has_untested_suspect() || has_no_figure) &&
       run.extra_steps_ < most_extra_steps) {
     run.is_on_ = true;

@@ -30,6 +30,10 @@ class Shadow {
   [[nodiscard]] bool wants_outputs() const;
   void note_outputs(const std::vector<at::Tensor>& outputs);
 
+  /// For the trace of a run: a view of the tensor's twin, or undefined where it has none.
+  [[nodiscard]] at::Tensor twin_of(const at::Tensor& real) const;
+  void follow_every_step();
+
   /// Call each time that the readings have been read, and ahead of all that follows.
   void settle();
 

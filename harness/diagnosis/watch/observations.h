@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "harness/diagnosis/findings/finding_search.h"
@@ -32,6 +33,10 @@ class Watch::Observations {
   FindingSearch findings{sites, readings};
   std::optional<Fault> unfit_number;  ///< The latest op with a number beyond its tensor's format.
   int schedule_lead = 0;  ///< The skipped steps on which the loop has moved its schedule on.
+
+  /// For the trace of a run. One is called ahead of the shadow, and the other after it.
+  std::function<void(const ObservedOp&)> before_op;
+  std::function<void(const ObservedOp&, const OpCall&)> after_op;
 
  private:
   friend Watch;

@@ -16,6 +16,7 @@ namespace amp_regress {
 void Watch::Observations::note_start(const OpCall& call) {
   const ObservedOp& op = running_.emplace(call, /*may_wait=*/!postponed_);
   if (postponed_) postponed_->measure_inputs(op, sites.is_storing_gradient());
+  if (before_op) before_op(op);
   findings.note_start(op, call);
   if (op.inputs().empty() || op.inputs()[0].tensor.scalar_type() != at::kHalf) return;
   for (const double number : op.numbers()) {
@@ -46,6 +47,7 @@ void Watch::Observations::note(const OpCall& call) {
     judge_values(op);
   }
   findings.note(op, call, scaler.scale());
+  if (after_op) after_op(op, call);
 }
 
 void Watch::Observations::judge_values(const ObservedOp& op) {
