@@ -140,6 +140,23 @@ def _sentences(name: str, task: str, *targets: str, **options: Any) -> Task:
     return Task(model, lambda batch: model(batch[0], labels=batch[1]).loss, new_batch)
 
 
+def _encoder(name: str, *targets: str) -> Task:
+    return _sentences(name, "SequenceClassification", *targets, num_labels=4)
+
+
+def _pictures(name: str, size: int, **options: Any) -> Task:
+    """All weights are trained, on smooth random images."""
+    model = _transformers.AutoModelForImageClassification.from_pretrained(
+        name, num_labels=4, ignore_mismatched_sizes=True
+    )
+
+    def new_batch() -> Batch:
+        images = functional.interpolate(torch.randn(4, 3, 8, 8), size, mode="bicubic")
+        return images, torch.randint(4, (4,))
+
+    return Task(model, lambda batch: model(batch[0], labels=batch[1], **options).loss, new_batch)
+
+
 TASKS: dict[str, Callable[[], Task]] = {
     "mlp": mlp,
     "deep_batch_norm": deep_batch_norm,
@@ -186,4 +203,17 @@ PRETRAINED: dict[str, Callable[[], Task]] = {
     ),
     "distilgpt2_lora": lambda: _sentences("distilbert/distilgpt2", "CausalLM", "c_attn"),
     "flan_t5_lora": lambda: _sentences("google/flan-t5-small", "Seq2SeqLM", "q", "v"),
+}
+AT_FULL_DEPTH: dict[str, Callable[[], Task]] = PRETRAINED | {
+    "gpt2_lora": lambda: _sentences("openai-community/gpt2", "CausalLM", "c_attn"),
+    "smollm2_lora": lambda: _sentences(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM", "q_proj", "v_proj"
+    ),
+    "t5_lora": lambda: _sentences("google-t5/t5-small", "Seq2SeqLM", "q", "v"),
+    "bert_lora": lambda: _encoder("google-bert/bert-base-uncased", "query", "value"),
+    "roberta_lora": lambda: _encoder("FacebookAI/roberta-base", "query", "value"),
+    "distilbert_lora": lambda: _encoder("distilbert/distilbert-base-uncased", "q_lin", "v_lin"),
+    "resnet50": lambda: _pictures("microsoft/resnet-50", 64),
+    "dinov2": lambda: _pictures("facebook/dinov2-small", 56),
+    "vit": lambda: _pictures("google/vit-base-patch16-224", 48, interpolate_pos_encoding=True),
 }

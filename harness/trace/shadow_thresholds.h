@@ -11,6 +11,14 @@ namespace amp_regress::thresholds {
 /// leaves their noise.
 inline constexpr double harmful_gradient_error = 0.2;
 
+/// Of gradients or outputs, this is enough if one op has multiplied the lines' relative error by
+/// `harmful_gain`, as a sine does to a large angle. A softmax over GPT-2's logits gains about 6.
+inline constexpr double harmful_magnified_error = 0.05;
+inline constexpr double harmful_gain = 32;
+
+/// The same for a comparison: its wrong answers, as a share of the rarer answer.
+inline constexpr double harmful_comparison_error = 0.1;
+
 /// Once the loss has diverged from fp32's, less is enough to name the op: an error of this size,
 /// of whose square one line makes this share.
 inline constexpr double telling_gradient_error = 0.1;
@@ -33,12 +41,17 @@ inline constexpr double harmful_score_noise = 0.05;
 /// Fewer picks in a step may differ by chance.
 inline constexpr double fewest_choices = 32;
 
+/// With this share wrong, and this many, a ranking is broken wherever it is and whatever the spread:
+/// its best scores have merged. Greedy decoding in bf16 stays far below.
+inline constexpr double broken_choice_error = 0.4;
+inline constexpr double fewest_wrong_choices = 6;
+
 /// A frozen tensor has drifted if writes that cancel in fp32, to within this share of the real
 /// change, have moved it.
 inline constexpr double cancelled_change = 0.01;
 
 /// A finding names at most this many lines, which have to make this share of the squared error.
-inline constexpr int most_culprits = 3;
+inline constexpr int most_culprits = 5;
 inline constexpr double culprits_share = 0.8;
 
 /// With those lines exact, at most this share of the error may be left.

@@ -369,7 +369,7 @@ MaybeDiagnosis first_finding(const Evidence& evidence, Trials& /*trials*/) {
   if (evidence.findings.empty()) return std::nullopt;
   const Finding& finding = evidence.findings[0];
   std::string reason = finding.text + '.';
-  if (!reason.starts_with("aten::")) reason[0] = static_cast<char>(std::toupper(reason[0]));
+  reason[0] = static_cast<char>(std::toupper(reason[0]));
   return Diagnosis{.cause = finding.cause, .reason = reason, .is_first_finding = true};
 }
 

@@ -59,7 +59,7 @@ bool judge_equal_sides(const TapeOp& op, const RoundingError& error, const Exami
   const std::string text = fmt::format(
       "{} leaves an error of about {:.2g}, which hides all of the difference that {} takes and {} "
       "then uses",
-      step.errors.describe(error.origin), error.absolute, op_and_line(op.site), use->site.op);
+      step.errors.describe(error.origin), error.absolute, op_and_line(op.site), op_in_words(use->site));
   tally.note_damage(rule_for(op), {.site = origin, .size = 1, .text = text});
   return false;
 }
@@ -69,7 +69,7 @@ void note_noisy_difference(const TapeOp& op, const TapeOp& use, const RoundingEr
   const std::string text = fmt::format(
       "{} leaves an error of about {:.2g}, which is {} of the difference that {} takes{}",
       step.errors.describe(error.origin), error.absolute, percent(error.absolute / size),
-      op_and_line(op.site), &use == &op ? "" : " and " + use.site.op + " then uses");
+      op_and_line(op.site), &use == &op ? "" : " and " + op_in_words(use.site) + " then uses");
   tally.note_damage(rule_for(op), {.site = step.tape.ops[error.origin].site,
                                    .size = error.absolute / size,
                                    .text = text,
@@ -108,7 +108,7 @@ void judge_small_differences(const TapeOp& op, const ExaminedStep& step, Tally& 
   const std::string text = fmt::format(
       "{} leaves hardly a digit of {} of the differences that {} takes, and {} depends most on "
       "those",
-      step.errors.describe(origin), percent(share), op_and_line(op.site), use.op->site.op);
+      step.errors.describe(origin), percent(share), op_and_line(op.site), op_in_words(use.op->site));
   tally.note_damage(near_zero_rule, {.site = site, .size = share, .text = text});
 }
 

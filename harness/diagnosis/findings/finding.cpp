@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cctype>
+#include <map>
 
 #include "harness/io/program_name.h"
 
@@ -123,9 +124,27 @@ std::string percent(double share) {
   return share >= 0.1 ? fmt::format("{:.0f}%", 100 * share) : fmt::format("{:.2g}%", 100 * share);
 }
 
+std::string op_in_words(const Site& site) {
+  static const std::map<std::string_view, std::string_view> nouns{
+      {"add", "sum"},          {"sub", "subtraction"},
+      {"rsub", "subtraction"}, {"mul", "product"},
+      {"div", "division"},     {"pow", "power"},
+      {"exp", "exponential"},  {"log", "logarithm"},
+      {"sqrt", "square root"}, {"sin", "sine"},
+      {"cos", "cosine"},       {"to_copy", "cast"},
+      {"var", "variance"},     {"eq", "comparison"},
+      {"ne", "comparison"},    {"native_layer_norm", "layer norm"},
+      {"mm", "matrix product"}, {"grid_sampler_2d", "`grid_sample`"}};
+  std::string_view name = std::string_view(site.op).substr(site.op.rfind(':') + 1);
+  if (name.starts_with('_')) name.remove_prefix(1);
+  if (name.ends_with('_')) name.remove_suffix(1);
+  const auto noun = nouns.find(name);
+  return noun == nouns.end() ? fmt::format("the `{}`", name) : fmt::format("the {}", noun->second);
+}
+
 std::string op_and_line(const Site& site) {
   const SourceLine& source = site.code.source;
-  return source.file.empty() ? site.op : fmt::format("{} at {}", site.op, file_and_line(source));
+  return op_in_words(site) + (source.file.empty() ? "" : " at " + file_and_line(source));
 }
 
 }  // namespace amp_regress

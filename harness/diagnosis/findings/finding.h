@@ -79,7 +79,10 @@ std::string_view advice_on(const Finding& finding);
 /// "97%", or "0.4%"
 std::string percent(double share);
 
-/// "aten::exp at train.py:88"
+/// "the exponential"
+std::string op_in_words(const Site& site);
+
+/// "the exponential at train.py:88"
 std::string op_and_line(const Site& site);
 
 }  // namespace amp_regress

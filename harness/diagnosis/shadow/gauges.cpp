@@ -136,7 +136,10 @@ void Gauges::note_use(const WideOp& op, const ObservedOp& observed) {
                                  std::ranges::any_of(op.results(), can_have_twin);
   if (is_differentiated) {
     return meter_.then([this, places] {
-      for (const int place : places) ledger_.at(Subject::choices, place).is_trained_on = true;
+      for (const int place : places) {
+        ledger_.at(Subject::choices, place).is_trained_on = true;
+        ledger_.at(Subject::comparisons, place).is_trained_on = true;
+      }
     });
   }
   for (const at::Tensor& result : op.results()) {
@@ -162,9 +165,22 @@ void Gauges::measure_decisions(WideOp& op, int place) {
     if (std::ranges::none_of(op.inputs(), has_version)) continue;
     gaps.of_version.at(version) = meter_.share_of(exact != decisions_in(version));
   }
-  meter_.then([this, gaps, place, weight = count_of(result)] {
+  const bool compares = result.scalar_type() == at::kBool && result.numel() > 0;
+  const Gap* const trues = compares ? meter_.share_of(exact) : nullptr;
+  std::vector<std::shared_ptr<const Blame>> sides;
+  for (const at::Tensor& input : op.inputs()) {
+    if (const Twin* const twin = twins_.find(input)) sides.push_back(twin->blame);
+  }
+  meter_.then([this, gaps, trues, sides, place, weight = count_of(result)]() mutable {
     enter(Subject::decisions, place, gaps, weight);
+    if (trues == nullptr) return;
+    // Most answers of a comparison are the same, as in a table of overlaps, and tell nothing.
+    const double rarer = std::min(trues->error(), 1 - trues->error());
+    const double telling = std::max(rarer, gaps.of_version[0]->error());
+    gaps.blame = std::ranges::max(sides, {}, &Blame::error);
+    enter(Subject::comparisons, place, gaps, weight).blame.size -= weight * (1 - telling);
   });
+  if (compares) picks_[result] = {place};
 }
 
 }  // namespace amp_regress

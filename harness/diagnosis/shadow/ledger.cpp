@@ -12,22 +12,26 @@
 namespace amp_regress {
 namespace {
 
+constexpr double never = std::numeric_limits<double>::infinity();
+
 struct SubjectRule {
   EffectOn on;
-  double harmful_error;
+  double harmful_error = never;
+  double harmful_if_magnified = never;
 };
 
 SubjectRule rule_of(Subject subject) {
-  constexpr double never = std::numeric_limits<double>::infinity();
-  constexpr std::array<SubjectRule, 8> rules{{
-      {EffectOn::gradients, thresholds::harmful_gradient_error},
-      {EffectOn::gradients, thresholds::harmful_gradient_error},
+  constexpr double magnified = thresholds::harmful_magnified_error;
+  constexpr std::array<SubjectRule, 9> rules{{
+      {EffectOn::gradients, thresholds::harmful_gradient_error, magnified},
+      {EffectOn::gradients, thresholds::harmful_gradient_error, magnified},
       {EffectOn::choices, thresholds::harmful_choice_error},
-      {EffectOn::outputs, thresholds::harmful_output_error},
+      {EffectOn::outputs, thresholds::harmful_output_error, magnified},
       {EffectOn::outputs, thresholds::harmful_variation_error},
       {EffectOn::state, std::numeric_limits<double>::min()},  // In fp32, it would not move at all.
-      {EffectOn::gradients, never},
-      {EffectOn::choices, never},
+      {EffectOn::choices, never, thresholds::harmful_comparison_error},
+      {EffectOn::gradients},
+      {EffectOn::choices},
   }};
   return rules.at(static_cast<std::size_t>(subject));
 }
@@ -37,12 +41,24 @@ double relative_error_in(Subject subject, double error, double size) {
   return rule_of(subject).on == EffectOn::choices ? error / size : std::sqrt(error / size);
 }
 
+bool is_broken_ranking(const Blame& choices) {
+  return choices.error >= std::max(thresholds::fewest_wrong_choices,
+                                   thresholds::broken_choice_error * choices.size);
+}
+
 bool is_harmful(Subject subject, const Deviation& deviation, double largest_size) {
   const Blame& blame = deviation.blame;
+  if (blame.shares.empty()) return false;
   const double size = subject == Subject::gradients ? largest_size : blame.size;
-  if (relative_error_in(subject, blame.error, size) < rule_of(subject).harmful_error) return false;
-  return subject != Subject::choices ||
-         (blame.size >= thresholds::fewest_choices &&
+  const SubjectRule rule = rule_of(subject);
+  const double limit = blame.shares[0].gain >= thresholds::harmful_gain
+                           ? std::min(rule.harmful_error, rule.harmful_if_magnified)
+                           : rule.harmful_error;
+  if (relative_error_in(subject, blame.error, size) < limit) return false;
+  if (subject == Subject::comparisons) return blame.error >= thresholds::fewest_wrong_choices;
+  return subject != Subject::choices || is_broken_ranking(blame) ||
+         ((deviation.is_trained_on || deviation.is_in_module) &&
+          blame.size >= thresholds::fewest_choices &&
           deviation.scores.relative_error() >= thresholds::harmful_score_noise);
 }
 
@@ -94,7 +110,7 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
   const Blame& blame = deviation.blame;
   ++history.steps;
   const int in_a_row = std::exchange(history.latest_in_a_row, 0);
-  if (!is_harmful(subject, deviation, history.largest_size) || blame.shares.empty()) return;
+  if (!is_harmful(subject, deviation, history.largest_size)) return;
   // Rounding to fp8 is coarse on purpose.
   if (is_fp8((*places_)[blame.shares[0].place].format)) return;
 
@@ -108,7 +124,7 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
         tested != suspects_.end()
             ? includes(tested->second, share.origin)
             : std::ssize(culprit.shares) < thresholds::most_culprits &&
-                  share.part >= (1 - thresholds::culprits_share) / 2 * blame.error;
+                  share.part >= (1 - thresholds::culprits_share) / 4 * blame.error;
     if (!is_named) continue;
     culprit.shares.push_back(share);
     culprit.origins.push_back(share.origin);
@@ -178,8 +194,8 @@ void Ledger::end_step(bool trains, bool complete) {
   for (const auto& [key, deviation] : step) {
     const Subject subject = key.first;
     const bool is_output = rule_of(subject).on == EffectOn::outputs;
-    const bool is_idle = subject == Subject::choices && !deviation.is_trained_on &&
-                         (trains || !deviation.is_in_module);
+    const bool is_idle = (subject == Subject::choices || subject == Subject::comparisons) &&
+                         trains && !deviation.is_trained_on;
     if (is_idle || deviation.blame.size == 0 || (is_output && trains)) continue;
     has_result = has_result || is_output || subject == Subject::gradients;
     History& history = histories_[key];
@@ -239,6 +255,11 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
     named.insert(culprit.origins.begin(), culprit.origins.end());
     findings.push_back(std::move(own));
   }
+  // A line that makes only a small part of an error comes after those that make most of one.
+  std::ranges::stable_partition(findings, [](const Finding& finding) {
+    const std::optional<Effect>& effect = finding.effect;
+    return !effect || effect->without <= thresholds::left_by_a_cure * effect->error;
+  });
   return findings;
 }
 

@@ -22,17 +22,18 @@ enum class Subject : std::uint8_t {
   outputs,
   variation,  ///< Of one output, along its last axis.
   drift,      ///< Of frozen tensors.
+  comparisons,  ///< Of one op, beside the count of its rarer answer.
   module_gradients,
   decisions,  ///< The masks or signs of one op.
 };
 
-/// One subject's error within one step. For choices and decisions, the sums are counts.
+/// One subject's error within one step. For choices, comparisons and decisions, the sums are counts.
 struct Deviation {
   Blame blame;
   std::array<double, version_count> left{};  ///< The error in each suspect's version.
   Blame scores;                              ///< Of a ranking: its error, beside their spread.
   bool is_trained_on = false;                ///< A differentiated op depends on its picks.
-  bool is_in_module = false;                 ///< In inference, that is enough.
+  bool is_in_module = false;                 ///< Outside one, inference only decodes its outputs.
 };
 
 /// The origins that are exact in one version, in order of their numbers.

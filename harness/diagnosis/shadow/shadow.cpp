@@ -240,8 +240,11 @@ void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
   if (reads_twin && treatment == Treatment::ranking && is_forward) {
     gauges_.measure_choices(op, place(), sites_.is_in_module());
   }
-  if (reads_twin && (treatment == Treatment::decision || op.traits().name == "relu") &&
-      sites_.phase() != Phase::update && ledger_.has_suspects()) {
+  const bool compares = is_forward && treatment == Treatment::decision &&
+                        op.results().at(0).scalar_type() == at::kBool;
+  const bool tests_suspects = (treatment == Treatment::decision || op.traits().name == "relu") &&
+                              sites_.phase() != Phase::update && ledger_.has_suspects();
+  if (reads_twin && (compares || tests_suspects)) {
     gauges_.measure_decisions(op, place());
   }
   if (treatment == Treatment::fresh || treatment == Treatment::decision ||

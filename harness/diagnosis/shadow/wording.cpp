@@ -60,6 +60,7 @@ std::string subject_in_words(Subject subject) {
                     "the outputs",
                     "the variations within the outputs",
                     "after one step, the frozen values",
+                    "the comparisons' answers",
                     "one module's gradients",
                     "the signs and masks that follow"}
       .at(static_cast<std::size_t>(subject));
@@ -76,14 +77,14 @@ Finding finding_for(Subject subject, std::span<const Share> shares, Effect effec
   effect.subject = subject_in_words(subject);
   effect.exact = origin_in_words(place.site, places);
   for (const Share& other : shares.subspan(1)) {
-    effect.exact += " and " + place_in_words(places[other.place].site, places);
+    effect.exact += (&other == &shares.back() ? " and " : ", ") + place_in_words(places[other.place].site, places);
   }
   const FindingKind kind = kind_of_damage(subject, shares[0], places);
   return {.kind = kind,
           .cause = kind == FindingKind::long_sums ? Cause::sum_rounded_away : Cause::lost_precision,
           .site = place.site,
           .size = std::min(effect.error, 1.0),
-          .text = fmt::format("computing in {} moves values near {:.4g} by about {:.2g}{}",
+          .text = fmt::format("computing in {} moves values near {:.5g} by about {:.2g}{}",
                               name_of(place.format), place.size, place.own_error,
                               consequence_of(subject, shares[0], places)),
           .effect = std::move(effect)};

@@ -182,8 +182,34 @@ void FaultFinder::note_use(const ObservedOp& op, const OriginPointer& origin, bo
   if (swallows && std::ranges::all_of(op.inputs(), is_scalar)) origin->reached_loss = false;
 }
 
+bool FaultFinder::may_initialise(const ObservedOp& op) const {
+  return has_word(op.base_name(), "clamp") && !op.outputs().empty() && !sites_.is_in_module() &&
+         !has_trained_ && !saw_backward_ && !op.inputs()[0].tensor.grad_fn();
+}
+
+// As in trunc_normal_ on bf16 weights: a draw rounds to -1, erfinv makes it -inf, and the clamp leaves
+// a weight of 100 standard deviations. A checkpoint may still replace it before the model runs.
+void FaultFinder::follow_clamped(const ObservedOp& op) {
+  OriginPointer origin;
+  for (const Operand& input : op.inputs()) {
+    const OriginPointer* const theirs = clamped_.find(input.tensor);
+    if (theirs == nullptr) continue;
+    origin = *theirs;
+    if (sites_.is_in_module() && input.tensor.requires_grad()) suspects_.add(origin);
+  }
+  if (op.is_view()) return;
+  for (const Operand& output : op.outputs()) {
+    if (origin && op.inputs().size() == 1 && !sites_.is_in_module()) {
+      clamped_[output.tensor] = origin;
+    } else if (covers_its_memory(output.tensor)) {
+      clamped_.erase(output.tensor);
+    }
+  }
+}
+
 void FaultFinder::note(const ObservedOp& op) {
   if (first_fault_) return;
+  if (!clamped_.empty()) follow_clamped(op);
   saw_backward_ = saw_backward_ || sites_.phase() == Phase::backward;
   const auto& outputs = op.outputs();
   const auto bad = std::ranges::find_if(outputs, is_nonfinite);
@@ -193,6 +219,10 @@ void FaultFinder::note(const ObservedOp& op) {
 
   const OriginPointer inherited = carried_by_inputs(op);
   if (inherited && !inherited->is_mask) note_use(op, inherited, bad == outputs.end());
+  if (inherited && !inherited->is_mask && bad == outputs.end() && may_initialise(op) &&
+      inherited->fault.result.dtype.ends_with("16")) {
+    clamped_[outputs[0].tensor] = inherited;
+  }
   // As in where(spread > 0, spread, nan), when the constant is not selected.
   if (inherited && inherited->is_mask && bad == outputs.end() && op.base_name() == "where") {
     inherited->reached_loss = false;
@@ -261,6 +291,7 @@ void FaultFinder::end_step() {
              !entry.second.origin->is_mask;
     });
   }
+  if (saw_backward_) clamped_.clear();
   has_trained_ = has_trained_ || saw_backward_;
   saw_backward_ = false;
   if (first_fault_) carriers_.clear();

@@ -10,6 +10,7 @@
 #include "harness/diagnosis/observed/observed_op.h"
 #include "harness/diagnosis/observed/scaler_tracker.h"
 #include "harness/diagnosis/observed/site_tracker.h"
+#include "harness/diagnosis/shadow/by_memory.h"
 
 namespace amp_regress {
 
@@ -80,6 +81,8 @@ class FaultFinder {
   void note_use(const ObservedOp& op, const OriginPointer& origin, bool ends_here);
   void carry(const ObservedOp& op, const Operand& output, const OriginPointer& origin);
   void follow(const ObservedOp& op, const Operand& output, const OriginPointer& origin);
+  [[nodiscard]] bool may_initialise(const ObservedOp& op) const;
+  void follow_clamped(const ObservedOp& op);
   [[nodiscard]] Suspects suspects() const;
 
   const SiteTracker& sites_;
@@ -88,6 +91,7 @@ class FaultFinder {
   std::int64_t origins_ = 0;
   std::unordered_map<const void*, Carrier> carriers_;
   std::size_t sweep_at_ = 0;
+  ByMemory<OriginPointer> clamped_;  ///< Before training: a clamp has hidden an infinity there.
   Suspects suspects_;                  ///< The earliest of this step that did harm.
   std::vector<OriginPointer> losses_;  ///< Those of this step that reached a single number.
   bool saw_backward_ = false;

@@ -110,13 +110,17 @@ std::string meaning_of_rounding_error() {
       "error grew in a way that another kind describes, the finding has that kind's name "
       "instead.\nAn error is large at {:g}% of the gradients, at their largest so far. In "
       "inference, it is large at {:g}% of an output, or {:g}% of that output's variation along its "
-      "last axis. A ranking such as `topk` counts once {:g}% of its picks differ from fp32's, and "
-      "its scores' error is {:g}% of their spread. A frozen tensor counts if writes that cancel in "
+      "last axis. If one op has multiplied the lines' error by {:g}, then {:g}% of the gradients or "
+      "of an output is enough, and so are wrong answers of a comparison that reach {:g}% of its "
+      "rarer answer.\nA ranking such as `topk` counts once {:g}% of its picks differ from fp32's, and "
+      "its scores' error is {:g}% of their spread. With {:g}% wrong it always counts, also after "
+      "the model. A frozen tensor counts if writes that cancel in "
       "fp32 have changed it.\nWith the named lines in fp32, at most {:g}% of the error may be "
       "left. Rounding to fp8 is not blamed.",
       most_culprits, 100 * harmful_gradient_error, 100 * harmful_output_error,
-      100 * harmful_variation_error, 100 * harmful_choice_error, 100 * harmful_score_noise,
-      100 * left_by_a_cure);
+      100 * harmful_variation_error, harmful_gain, 100 * harmful_magnified_error,
+      100 * harmful_comparison_error, 100 * harmful_choice_error, 100 * harmful_score_noise,
+      100 * broken_choice_error, 100 * left_by_a_cure);
 }
 
 }  // namespace

@@ -131,6 +131,25 @@ def adapter_merged_and_taken_out(draw, dtype):
     return training(draw, loss_of, classes(5), base, net)
 
 
+def ranking_after_the_model(draw, dtype):
+    cast, net = draw.choice(CASTS), perceptron(16, draw.choice([16, 50])).cuda()
+    model = Holding(lambda x: cast((9 + 4 * net(x)).sigmoid(), dtype), net)
+    pick = draw.choice([lambda x: x.argmax(1), lambda x: x.argsort(1, descending=True)])
+    return model, torch.no_grad()(lambda batch: pick(model(batch[0]))), classes(2)
+
+
+def neighbours_far_from_the_origin(draw, dtype):
+    cast, minus, shift = draw.choice(CASTS), draw.choice(DIFFERENCES), draw.choice([300, 5000])
+    model = perceptron(16, 1).cuda()
+
+    @torch.no_grad()
+    def step(batch):
+        places = cast(shift * (1 + model(batch[0]) / 10), dtype).expand(-1, len(batch[0]))
+        return minus(places, places.T).abs() < shift / 1000
+
+    return model, step, classes(2)
+
+
 def findings_in(bug, seed, dtype):
     torch.manual_seed(seed)
     with amp_regress.emulate("a100"):
@@ -151,6 +170,8 @@ def findings_in(bug, seed, dtype):
         late_positions,
         forecast_at_a_high_level,
         adapter_merged_and_taken_out,
+        ranking_after_the_model,
+        neighbours_far_from_the_origin,
     ],
 )
 def test_a_rewrite_keeps_the_verdict(bug, seed):

@@ -235,3 +235,38 @@ def test_a_nan_that_is_never_selected_is_no_fault():
         spread = torch.rand(8).std(0, keepdim=True)
         model(spread.where(spread > 0, torch.full_like(spread, torch.nan)))
     assert watch.first_fault is None
+
+
+@pytest.mark.parametrize("allows_tf32", [False, True])
+def test_a_modest_error_counts_once_an_op_has_magnified_it(allows_tf32, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allows_tf32)
+    positions, rates = torch.arange(9000.0, 9032)[:, None], torch.linspace(0.1, 1, 32)[None]
+
+    def turned(h):
+        with bf16(False):
+            angles = positions @ rates
+        return h * (1 + angles.cos() / 10)
+
+    model = Around(turned)
+    step = stepping(model, lambda x, y: functional.cross_entropy(model(x), y))
+    with amp_regress.watch(model) as watch:
+        for batch in classes(2):
+            step(batch)
+    assert watch.gradient_error < 0.2
+    assert [each.code for each in watch.findings] == ["angles = positions @ rates"] * allows_tf32
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_replaced", "is_fault"),
+    [(BF16, False, True), (BF16, True, False), (torch.float32, False, False)],
+)
+def test_an_infinity_that_an_initialiser_clamps_into_the_weights(dtype, is_replaced, is_fault):
+    model = nn.Linear(128, 128).to("cuda", dtype)
+    checkpoint = copy.deepcopy(model.state_dict())
+    with amp_regress.watch(model) as watch, torch.no_grad():
+        model.weight.uniform_(-1, 1).erfinv_().mul_(0.03).clamp_(-2, 2)
+        assert (model.weight.abs().max() == 2) == (dtype == BF16)
+        if is_replaced:
+            model.load_state_dict(checkpoint)
+        model(torch.randn(4, 128, dtype=dtype))
+    assert (watch.first_fault and watch.first_fault.op) == ("aten::erfinv_" if is_fault else None)
