@@ -41,8 +41,8 @@ inline constexpr double harmful_score_noise = 0.05;
 /// Fewer picks in a step may differ by chance.
 inline constexpr double fewest_choices = 32;
 
-/// With this share wrong, and this many, a ranking is broken wherever it is and whatever the spread:
-/// its best scores have merged. Greedy decoding in bf16 stays far below.
+/// With this share wrong, and this many, a ranking is broken wherever it is and whatever the
+/// spread: its best scores have merged. Greedy decoding in bf16 stays far below.
 inline constexpr double broken_choice_error = 0.4;
 inline constexpr double fewest_wrong_choices = 6;
 

@@ -59,7 +59,8 @@ bool judge_equal_sides(const TapeOp& op, const RoundingError& error, const Exami
   const std::string text = fmt::format(
       "{} leaves an error of about {:.2g}, which hides all of the difference that {} takes and {} "
       "then uses",
-      step.errors.describe(error.origin), error.absolute, op_and_line(op.site), op_in_words(use->site));
+      step.errors.describe(error.origin), error.absolute, op_and_line(op.site),
+      op_in_words(use->site));
   tally.note_damage(rule_for(op), {.site = origin, .size = 1, .text = text});
   return false;
 }
@@ -108,7 +109,8 @@ void judge_small_differences(const TapeOp& op, const ExaminedStep& step, Tally& 
   const std::string text = fmt::format(
       "{} leaves hardly a digit of {} of the differences that {} takes, and {} depends most on "
       "those",
-      step.errors.describe(origin), percent(share), op_and_line(op.site), op_in_words(use.op->site));
+      step.errors.describe(origin), percent(share), op_and_line(op.site),
+      op_in_words(use.op->site));
   tally.note_damage(near_zero_rule, {.site = site, .size = share, .text = text});
 }
 

@@ -126,14 +126,14 @@ std::string percent(double share) {
 
 std::string op_in_words(const Site& site) {
   static const std::map<std::string_view, std::string_view> nouns{
-      {"add", "sum"},          {"sub", "subtraction"},
-      {"rsub", "subtraction"}, {"mul", "product"},
-      {"div", "division"},     {"pow", "power"},
-      {"exp", "exponential"},  {"log", "logarithm"},
-      {"sqrt", "square root"}, {"sin", "sine"},
-      {"cos", "cosine"},       {"to_copy", "cast"},
-      {"var", "variance"},     {"eq", "comparison"},
-      {"ne", "comparison"},    {"native_layer_norm", "layer norm"},
+      {"add", "sum"},           {"sub", "subtraction"},
+      {"rsub", "subtraction"},  {"mul", "product"},
+      {"div", "division"},      {"pow", "power"},
+      {"exp", "exponential"},   {"log", "logarithm"},
+      {"sqrt", "square root"},  {"sin", "sine"},
+      {"cos", "cosine"},        {"to_copy", "cast"},
+      {"var", "variance"},      {"eq", "comparison"},
+      {"ne", "comparison"},     {"native_layer_norm", "layer norm"},
       {"mm", "matrix product"}, {"grid_sampler_2d", "`grid_sample`"}};
   std::string_view name = std::string_view(site.op).substr(site.op.rfind(':') + 1);
   if (name.starts_with('_')) name.remove_prefix(1);

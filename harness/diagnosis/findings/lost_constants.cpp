@@ -77,9 +77,10 @@ void judge_schedule(const TapeOp& complement, const ExaminedStep& step, Tally& t
   const auto is_one = [&](float value) { return round_to(format, value) == 1; };
   // The first may be meant to be 1.
   if (std::ranges::count_if(lookup->inputs[0].sample, is_one) < 2) return;
-  const std::string text =
-      fmt::format("{} turns the first entries of a schedule into 1: for those steps, {} is exactly 0, and {} gets nothing to work on",
-                  step.errors.describe(origin), op_and_line(complement.site), op_in_words(use->site));
+  const std::string text = fmt::format(
+      "{} turns the first entries of a schedule into 1: for those steps, {} is exactly 0, and {} "
+      "gets nothing to work on",
+      step.errors.describe(origin), op_and_line(complement.site), op_in_words(use->site));
   tally.note_damage(idle_constant_rule,
                     {.site = step.tape.ops[origin].site, .size = 1, .text = text});
 }

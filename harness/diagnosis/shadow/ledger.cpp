@@ -42,8 +42,8 @@ double relative_error_in(Subject subject, double error, double size) {
 }
 
 bool is_broken_ranking(const Blame& choices) {
-  return choices.error >= std::max(thresholds::fewest_wrong_choices,
-                                   thresholds::broken_choice_error * choices.size);
+  return choices.error >=
+         std::max(thresholds::fewest_wrong_choices, thresholds::broken_choice_error * choices.size);
 }
 
 bool is_harmful(Subject subject, const Deviation& deviation, double largest_size) {

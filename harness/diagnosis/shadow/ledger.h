@@ -20,14 +20,15 @@ enum class Subject : std::uint8_t {
   changed_gradients,  ///< By code between the backward pass and the update.
   choices,            ///< Of one ranking.
   outputs,
-  variation,  ///< Of one output, along its last axis.
-  drift,      ///< Of frozen tensors.
+  variation,    ///< Of one output, along its last axis.
+  drift,        ///< Of frozen tensors.
   comparisons,  ///< Of one op, beside the count of its rarer answer.
   module_gradients,
   decisions,  ///< The masks or signs of one op.
 };
 
-/// One subject's error within one step. For choices, comparisons and decisions, the sums are counts.
+/// One subject's error within one step. For choices, comparisons and decisions, the sums are
+/// counts.
 struct Deviation {
   Blame blame;
   std::array<double, version_count> left{};  ///< The error in each suspect's version.

@@ -77,7 +77,8 @@ Finding finding_for(Subject subject, std::span<const Share> shares, Effect effec
   effect.subject = subject_in_words(subject);
   effect.exact = origin_in_words(place.site, places);
   for (const Share& other : shares.subspan(1)) {
-    effect.exact += (&other == &shares.back() ? " and " : ", ") + place_in_words(places[other.place].site, places);
+    effect.exact += (&other == &shares.back() ? " and " : ", ") +
+                    place_in_words(places[other.place].site, places);
   }
   const FindingKind kind = kind_of_damage(subject, shares[0], places);
   return {.kind = kind,

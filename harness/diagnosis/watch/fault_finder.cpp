@@ -187,8 +187,9 @@ bool FaultFinder::may_initialise(const ObservedOp& op) const {
          !has_trained_ && !saw_backward_ && !op.inputs()[0].tensor.grad_fn();
 }
 
-// As in trunc_normal_ on bf16 weights: a draw rounds to -1, erfinv makes it -inf, and the clamp leaves
-// a weight of 100 standard deviations. A checkpoint may still replace it before the model runs.
+// As in trunc_normal_ on bf16 weights: a draw rounds to -1, erfinv makes it -inf, and the clamp
+// leaves a weight of 100 standard deviations. A checkpoint may still replace it before the model
+// runs.
 void FaultFinder::follow_clamped(const ObservedOp& op) {
   OriginPointer origin;
   for (const Operand& input : op.inputs()) {

@@ -91,7 +91,7 @@ class FaultFinder {
   std::int64_t origins_ = 0;
   std::unordered_map<const void*, Carrier> carriers_;
   std::size_t sweep_at_ = 0;
-  ByMemory<OriginPointer> clamped_;  ///< Before training: a clamp has hidden an infinity there.
+  ByMemory<OriginPointer> clamped_;    ///< Before training: a clamp has hidden an infinity there.
   Suspects suspects_;                  ///< The earliest of this step that did harm.
   std::vector<OriginPointer> losses_;  ///< Those of this step that reached a single number.
   bool saw_backward_ = false;
