@@ -30,7 +30,7 @@ target_precompile_headers(amp_regress_dispatch PRIVATE
 add_part(gpu PUBLIC amp_regress_trace amp_regress::torch ${CMAKE_DL_LIBS})
 add_part(emulation PUBLIC amp_regress_gpu amp_regress_dispatch)
 add_part(training PUBLIC amp_regress_emulation)
-add_part(diagnosis PUBLIC amp_regress_training)
+add_part(diagnosis PUBLIC amp_regress_training amp_regress_report)
 add_part(kernel_checks PUBLIC amp_regress_training)
 add_part(suite PUBLIC amp_regress_diagnosis amp_regress_kernel_checks amp_regress_report)
 add_part(cli PUBLIC amp_regress_suite PRIVATE CLI11::CLI11)

@@ -30,3 +30,14 @@ def amp(build, tmp_path):
 def suite(build, tmp_path):
     """The same program with the scenarios of fixtures/scenarios.cpp, and goldens in ./golden."""
     return Program(build / "bin/fixture_suite", tmp_path)
+
+
+@pytest.fixture(scope="module")
+def driver():
+    """Headless Chromium."""
+    from report import browser
+
+    if not browser.is_installed():
+        pytest.skip("chromium or chromedriver is not installed")
+    with browser.start() as started:
+        yield started

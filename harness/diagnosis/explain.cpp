@@ -96,7 +96,9 @@ Explanation without_reruns(const TrainingLoop& loop, const Evidence& evidence) {
                           .losses = evidence.losses,
                           .headroom = evidence.headroom,
                           .measured = evidence.measured,
-                          .unemulated_ops = evidence.trace.unemulated_ops};
+                          .unemulated_ops = evidence.trace.unemulated_ops,
+                          .first_step = loop.first_step,
+                          .own_steps = evidence.trace.steps};
   if (const auto& error = evidence.trace.error) {
     explanation.error = {.text = *error};
     if (torch_says::number_does_not_fit.is_in(*error) && evidence.unfit_number) {

@@ -135,6 +135,8 @@ std::vector<std::string> all_not_checked(const Explanation& explanation) {
   return gaps;
 }
 
+std::string describe_notes(const Explanation& explanation) { return notes_text(explanation); }
+
 std::string summarize(const Explanation& explanation, bool in_detail) {
   std::string text;
   for (const std::string& section :

@@ -55,6 +55,8 @@ struct Explanation {
   Measured measured;  ///< Its gaps count among `not_checked`.
   std::vector<std::string> unemulated_ops;
   std::vector<std::string> notes;  ///< What the answer does not cover.
+  int first_step = 0;
+  std::vector<StepRecord> own_steps;  ///< For the page's curves.
   double seconds_to_locate = 0;
   double seconds = 0;
 };
@@ -70,6 +72,9 @@ std::string describe_in_detail(const Explanation& explanation);
 
 /// Either of those without its heading, for a script's verdict.
 std::string summarize(const Explanation& explanation, bool in_detail);
+
+/// A line for each thing that was not emulated, allowed or not checked, and for each note.
+std::string describe_notes(const Explanation& explanation);
 
 std::string explanation_json(const Explanation& explanation);
 

@@ -1,10 +1,18 @@
-# cmake -DOUTPUT=FILE -Dhtml=FILES -Dstyle=FILES -Dscript=FILES -P embed.cmake
-# Defines the constants of page_sources.h, each as its files one after the other.
+# cmake -DOUTPUT=FILE -P embed.cmake
+# Defines the constants of page_sources.h, each as its files of page/ one after the other.
+set(html page.html)
+set(style base.css suite.css)
+set(script elements.js model.js plot.js detail.js matrix.js overview.js main.js)
+set(run_html run.html)
+set(run_style base.css run.css)
+set(run_script elements.js plot.js run.js)
+set(summary_style summary.css)
+
 set(code "#include \"harness/report/page_sources.h\"\n")
-foreach(part IN ITEMS html style script)
+foreach(part IN ITEMS html style script run_html run_style run_script summary_style)
   string(APPEND code "const std::string_view amp_regress::page_${part} =")
   foreach(file IN LISTS ${part})
-    file(READ "${file}" text)
+    file(READ "${CMAKE_CURRENT_LIST_DIR}/page/${file}" text)
     string(APPEND code " R\"embedded(${text})embedded\"")
   endforeach()
   string(APPEND code ";\n")

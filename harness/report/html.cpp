@@ -1,8 +1,5 @@
 #include "harness/report/html.h"
 
-#include <fmt/format.h>
-
-#include <cmath>
 #include <functional>
 #include <limits>
 #include <map>
@@ -10,6 +7,7 @@
 #include "harness/io/digest.h"
 #include "harness/io/json_writer.h"
 #include "harness/report/page_sources.h"
+#include "harness/report/page_text.h"
 #include "harness/report/wording.h"
 #include "harness/trace/comparison.h"
 
@@ -32,23 +30,15 @@ class Pool {
   Json values_ = Json::array();
 };
 
-// "0.5 nan 1024*200": a value per step, or with *N for N steps. The page reads a string only when
-// its cell is opened.
+// The page reads the text only when its cell is opened.
 template <typename Quantity>
-std::string series_text(const Trace& trace, Quantity quantity) {
-  std::vector<std::pair<std::string, int>> runs;
+std::string series_in(const Trace& trace, Quantity quantity) {
+  std::vector<double> values;
+  values.reserve(trace.steps.size());
   for (const StepRecord& step : trace.steps) {
-    const auto value = static_cast<double>(std::invoke(quantity, step));
-    std::string word = std::isnan(value) ? "nan" : fmt::format("{:.7g}", value);
-    if (runs.empty() || runs.back().first != word) runs.emplace_back(std::move(word), 0);
-    ++runs.back().second;
+    values.push_back(static_cast<double>(std::invoke(quantity, step)));
   }
-  std::string text;
-  for (const auto& [word, count] : runs) {
-    text += fmt::format("{}{}", text.empty() ? "" : " ", word);
-    if (count > 1) text += fmt::format("*{}", count);
-  }
-  return text;
+  return series_text(values);
 }
 
 class CellWriter {
@@ -107,12 +97,12 @@ class CellWriter {
   }
 
   std::size_t curves_of(const Trace& trace) {
-    Json curves{{"loss", series_text(trace, &StepRecord::loss)},
-                {"norm", series_text(trace, &StepRecord::grad_norm)},
-                {"scale", series_text(trace, &StepRecord::loss_scale)},
-                {"skipped", series_text(trace, &StepRecord::skipped)}};
+    Json curves{{"loss", series_in(trace, &StepRecord::loss)},
+                {"norm", series_in(trace, &StepRecord::grad_norm)},
+                {"scale", series_in(trace, &StepRecord::loss_scale)},
+                {"skipped", series_in(trace, &StepRecord::skipped)}};
     if (!trace.measure.empty()) {
-      curves["measure"] = series_text(trace, [](const StepRecord& step) {
+      curves["measure"] = series_in(trace, [](const StepRecord& step) {
         return step.measure.value_or(std::numeric_limits<double>::quiet_NaN());
       });
     }
@@ -153,33 +143,12 @@ Json page_data(const RunReport& report) {
   return data;
 }
 
-// Without a "<", no text can close the script element or open a comment in it.
-std::string script_safe(const std::string& json) {
-  std::string text;
-  for (const char letter : json) {
-    if (letter == '<') {
-      text += "\\u003c";
-    } else {
-      text += letter;
-    }
-  }
-  return text;
-}
-
 }  // namespace
 
 std::string html_text(const RunReport& report) {
-  const std::string data = script_safe(compact_text(page_data(report)));
-  std::string page;
-  std::string_view rest = page_html;
-  using Slot = std::pair<std::string_view, std::string_view>;
-  for (const auto& [slot, content] :
-       {Slot{"{{style}}", page_style}, Slot{"{{data}}", data}, Slot{"{{script}}", page_script}}) {
-    const std::size_t place = rest.find(slot);
-    page.append(rest.substr(0, place)).append(content);
-    rest.remove_prefix(place + slot.size());
-  }
-  return page.append(rest);
+  return filled(
+      page_html,
+      {{"style", page_style}, {"data", script_data(page_data(report))}, {"script", page_script}});
 }
 
 }  // namespace amp_regress

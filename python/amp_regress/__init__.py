@@ -138,6 +138,13 @@ if not TYPE_CHECKING:
         return value
 
 
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext amp_regress` calls this, for the cell magic `%%amp_regress`."""
+    _load()
+    importlib.import_module(f"{__name__}._core")
+    importlib.import_module(f"{__name__}._script.notebooks.magic").register(shell)
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *_MODULES})
 

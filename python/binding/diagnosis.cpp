@@ -14,6 +14,7 @@
 
 #include "harness/diagnosis/causes/torch_messages.h"
 #include "harness/diagnosis/explain.h"
+#include "harness/diagnosis/explanation_page.h"
 #include "harness/diagnosis/judgement.h"
 #include "harness/diagnosis/watch/observations.h"
 #include "harness/io/printable.h"
@@ -86,6 +87,11 @@ RaisedError raised_error(std::string type, std::string text, const PythonLine& s
     return line ? lasting_line(line->first, line->second) : SourceLine{};
   };
   return {std::move(type), std::move(text), {kept(source), kept(caller)}};
+}
+
+// By way of linecache, which knows a file's encoding, and a notebook's cells.
+std::vector<std::string> python_lines(std::string_view file) {
+  return py::module_::import("linecache").attr("getlines")(file).cast<std::vector<std::string>>();
 }
 
 void define_findings(py::module_& module) {
@@ -197,6 +203,14 @@ void define_findings(py::module_& module) {
           [](Explanation& one, std::vector<Fix> fixes) { one.fixes = std::move(fixes); })
       .def("summary", [](const Explanation& one, bool all) { return summarize(one, all); })
       .def("details", &describe_in_detail)
+      .def("page_html",
+           [](const Explanation& one, const std::vector<std::string>& more_notes) {
+             RunPage page = page_of(one, python_lines);
+             page.notes.insert(page.notes.end(), more_notes.begin(), more_notes.end());
+             return html_text(page);
+           })
+      .def("summary_html",
+           [](const Explanation& one) { return summary_html(page_of(one, python_lines)); })
       .def_readonly("measured", &Explanation::measured)
       .def_readonly("headroom", &Explanation::headroom)
       .def_readonly("unemulated_ops", &Explanation::unemulated_ops)

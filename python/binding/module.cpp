@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstdlib>
 #include <exception>
 #include <map>
 #include <string>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "harness/arithmetic/profile.h"
+#include "harness/arithmetic/vector_target.h"
 #include "harness/gpu/gpu.h"
 #include "harness/gpu/nearest_profile.h"
 #include "harness/io/input_error.h"
@@ -84,6 +86,9 @@ Submodule::Submodule(const char* name, void (*define)(py::module_&)) {
 
 PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(amp_regress::translate_error);
+  if (const char* const target = std::getenv("AMP_REGRESS_VECTOR_TARGET")) {
+    amp_regress::use_vector_target(target);
+  }
   module.attr("__version__") = AMP_REGRESS_VERSION;
   module.attr("numerics_revision") = amp_regress::latest_numerics_revision;
   amp_regress::define_gpus(module);

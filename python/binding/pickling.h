@@ -34,12 +34,14 @@ AMP_REGRESS_MEMBERS(Effect, on, error, without, is_estimate, subject, exact)
 AMP_REGRESS_MEMBERS(Finding, kind, cause, site, size, text, modules, made_at, fault, effect,
                     can_be_refuted)
 AMP_REGRESS_MEMBERS(ModuleError, path, gradient_error)
-AMP_REGRESS_MEMBERS(Measured, gradient_error, output_error, format, is_ordinary, modules, gaps,
-                    worst_rounding)
+AMP_REGRESS_MEMBERS(ModuleOutput, path, error)
+AMP_REGRESS_MEMBERS(Measured, gradient_error, output_error, format, is_ordinary, modules, outputs,
+                    gaps, worst_rounding)
 AMP_REGRESS_MEMBERS(FindingMark, identity, line)
 AMP_REGRESS_MEMBERS(Margin, site, dtype, largest, bits)
 AMP_REGRESS_MEMBERS(Period, first_step, steps, forward_bits, backward_bits)
-AMP_REGRESS_MEMBERS(Headroom, closest, underflow_share, periods)
+AMP_REGRESS_MEMBERS(ModuleMargin, path, is_backward, is_fp16, bits)
+AMP_REGRESS_MEMBERS(Headroom, closest, underflow_share, periods, by_module)
 AMP_REGRESS_MEMBERS(ModuleWork, path, multiply_adds, in_low_precision, in_fp8)
 AMP_REGRESS_MEMBERS(LossComparison, own, reference, allowed_gap, sound_runs, has_diverged)
 AMP_REGRESS_MEMBERS(StepRecord, loss, grad_norm, grad_max, module_norms, loss_scale, skipped,

@@ -42,3 +42,31 @@ def visit(
     driver.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
     driver.get("about:blank")
     driver.get(file.as_uri() + (f"#{cell}" if cell else ""))
+
+
+class Page:
+    def __init__(self, driver, file):
+        self.driver = driver
+        self.file = file
+
+    def visit(self, cell="", **options):
+        visit(self.driver, self.file, cell, **options)
+
+    def one(self, selector):
+        return self.driver.find_element("css selector", selector)
+
+    def each(self, selector, expression="node.textContent"):
+        script = f"return [...document.querySelectorAll(arguments[0])].map(node => {expression})"
+        return self.driver.execute_script(script, selector)
+
+    def cells(self):
+        return self.each("[data-cell]", "node.dataset.cell")
+
+    def press(self, *keys):
+        webdriver.ActionChains(self.driver).send_keys(*keys).perform()
+        return self.driver.switch_to.active_element
+
+    def assert_quiet(self):
+        """It may not log an error or fetch anything."""
+        assert self.driver.get_log("browser") == []
+        assert self.driver.execute_script("return performance.getEntriesByType('resource')") == []

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from program.runner import SMALL
-from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
 
 from report import browser
@@ -16,46 +16,14 @@ CURED = "small/emu_a100/fp16/none/off"
 FLAKY = "small/cuda_h100/fp16/none/off"
 
 
-class Page:
-    def __init__(self, driver, file):
-        self.driver = driver
-        self.file = file
-
-    def visit(self, cell="", **options):
-        browser.visit(self.driver, self.file, cell, **options)
-
-    def one(self, selector):
-        return self.driver.find_element("css selector", selector)
-
-    def each(self, selector, expression="node.textContent"):
-        script = f"return [...document.querySelectorAll(arguments[0])].map(node => {expression})"
-        return self.driver.execute_script(script, selector)
-
-    def cells(self):
-        return self.each("[data-cell]", "node.dataset.cell")
-
-    def press(self, *keys):
-        ActionChains(self.driver).send_keys(*keys).perform()
-        return self.driver.switch_to.active_element
-
-
-@pytest.fixture(scope="module")
-def driver():
-    if not browser.is_installed():
-        pytest.skip("chromium or chromedriver is not installed")
-    with browser.start() as started:
-        yield started
-
-
 @pytest.fixture
 def page(driver, night, tmp_path):
     """The page alone in a folder. It may not log an error or fetch anything."""
-    page = Page(driver, tmp_path / "alone.html")
+    page = browser.Page(driver, tmp_path / "alone.html")
     shutil.copy(night.folder / "after/report.html", page.file)
     page.visit()
     yield page
-    assert driver.get_log("browser") == []
-    assert driver.execute_script("return performance.getEntriesByType('resource')") == []
+    page.assert_quiet()
 
 
 def test_states_and_kinds_of_gpu_differ_by_more_than_colour(page, night):

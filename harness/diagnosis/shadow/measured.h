@@ -14,6 +14,11 @@ struct ModuleError {
   double gradient_error = 0;
 };
 
+struct ModuleOutput {
+  std::string module;
+  double error = 0;  ///< Of the last value that its own code computes.
+};
+
 /// Errors are relative, in the L2 norm, over all the steps that had a shadow.
 struct Measured {
   std::optional<double> gradient_error;  ///< Empty without a gradient that depends on a rounding.
@@ -21,6 +26,7 @@ struct Measured {
   std::string format;                    ///< The coarsest that was rounded to, such as "bf16".
   bool is_ordinary = true;               ///< For that format.
   std::vector<ModuleError> modules;      ///< Worst first.
+  std::vector<ModuleOutput> outputs;     ///< In the order of the forward pass.
   std::vector<std::string> gaps;         ///< What the errors leave out, for `not_checked`.
   /// The op that made most of a large error in the gradients. It is the place of a run that has
   /// diverged, also where the error is too small or too rare for a finding.

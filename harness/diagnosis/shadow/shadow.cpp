@@ -12,6 +12,7 @@
 #include <functional>
 #include <ranges>
 
+#include "harness/diagnosis/shadow/depth_profile.h"
 #include "harness/diagnosis/shadow/follower.h"
 #include "harness/diagnosis/shadow/gauges.h"
 #include "harness/dispatch/op_hook.h"
@@ -79,6 +80,7 @@ class Shadow::Run {
   Meter meter_;
   Follower follower_{places_, ledger_, twins_, meter_};
   Gauges gauges_{ledger_, twins_, meter_};
+  DepthProfile depth_;
   std::optional<WideOp> running_;
 
   bool is_on_ = true;
@@ -289,6 +291,10 @@ void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
                              (op.inputs()[0].requires_grad() && op.inputs()[0].is_leaf())) &&
                             !is_setting_up_;
   follower_.follow(op, observed, /*may_borrow=*/casts_weight);
+  if (is_forward && sites_.is_in_module() && !casts_weight) {
+    if (const Twin* const twin = twins_.find(op.results()[0]))
+      depth_.note(sites_.module(), twin->blame);
+  }
   // A checkpoint is loaded in place.
   if (Twin* const twin = is_setting_up_ ? twins_.find(op.results()[0]) : nullptr) {
     twin->is_constant = true;
@@ -382,6 +388,7 @@ void Shadow::end_step() {
   run.running_.reset();
   run.ledger_.end_step(run.trains_, run.step_.is_complete);
   run.gauges_.end_step();
+  run.depth_.end_step();
   // Each step starts from the real weights and state, so that its error is its own.
   run.twins_.keep_if([&](const Twin& twin) {
     return twin.is_constant && twin.flat[0].defined() &&
@@ -436,6 +443,8 @@ Measured Shadow::measured() const {
     }
   }
   std::ranges::stable_sort(measured.modules, std::greater{}, &ModuleError::gradient_error);
+
+  measured.outputs = run.depth_.outputs(run.sites_);
 
   std::vector<std::string> lost;
   for (const auto& [op, calls] : run.lost_) {

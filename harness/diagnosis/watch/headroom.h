@@ -20,6 +20,14 @@ struct Margin {
   double bits = 0;
 };
 
+/// The least of one module's margins in one pass.
+struct ModuleMargin {
+  std::string module;
+  bool is_backward = false;
+  bool is_fp16 = false;
+  double bits = 0;
+};
+
 inline constexpr double ample_bits = std::numeric_limits<double>::infinity();
 
 /// The least headroom over some consecutive steps, in bits.
@@ -35,7 +43,8 @@ struct Headroom {
   /// Of the non-zero gradient values in the steps that were sampled, the share that fp16 flushed to
   /// zero. Empty where no backward op gave fp16 values.
   std::optional<double> underflow_share;
-  std::vector<Period> periods;  ///< At most twenty: they lengthen as the run does.
+  std::vector<Period> periods;          ///< At most twenty: they lengthen as the run does.
+  std::vector<ModuleMargin> by_module;  ///< In order of first call.
 };
 
 std::string describe(const Headroom& headroom);

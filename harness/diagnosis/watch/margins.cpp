@@ -71,6 +71,18 @@ void Margins::note(const ObservedOp& op, const SiteTracker& sites, const ScalerT
   }
 }
 
+std::vector<ModuleMargin> Margins::by_module() const {
+  std::vector<ModuleMargin> margins;
+  for (const auto& [key, margin] : by_module_) {
+    if (key.first == 0) continue;  // Code outside any module has no depth.
+    margins.push_back({.module = margin.site.path(),
+                       .is_backward = key.second == Phase::backward,
+                       .is_fp16 = margin.dtype == "fp16",
+                       .bits = margin.bits});
+  }
+  return margins;
+}
+
 std::vector<Margin> Margins::closest() const {
   std::vector<Margin> margins;
   margins.reserve(by_module_.size());

@@ -23,6 +23,7 @@ class Margins {
             const AllowList& allow);
 
   [[nodiscard]] std::vector<Margin> closest() const;
+  [[nodiscard]] std::vector<ModuleMargin> by_module() const;
   [[nodiscard]] const std::vector<Period>& periods() const { return periods_; }
 
  private:

@@ -155,7 +155,8 @@ Headroom Watch::headroom() const {
   observations_->catch_up();
   return {.closest = observations_->margins.closest(),
           .underflow_share = observations_->findings.underflow().share(),
-          .periods = observations_->margins.periods()};
+          .periods = observations_->margins.periods(),
+          .by_module = observations_->margins.by_module()};
 }
 
 }  // namespace amp_regress

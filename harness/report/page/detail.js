@@ -6,16 +6,13 @@ function firstBadStep(run) {
 }
 
 function legendOf(names, hasSkips, events) {
-  const entry = (label, shape) =>
-    html("li", {}, svg("svg", { viewBox: "0 0 22 12", "aria-hidden": "true" }, shape), label);
   const labels = { run: "this run", golden: "golden", control: "control (fp32)" };
-  return html("ul", { class: "legend" },
-    [...names].reverse().map((name) =>
-      entry(labels[name], svg("g", { class: `curve ${name}` }, svg("path", { d: "M3 6h16" })))),
-    entry("inf or NaN", svg("path", { class: "nonfinite of-run", d: "M8 3l6 6m0 -6l-6 6" })),
-    hasSkips && entry("skipped step", svg("rect", { class: "skipped-step", x: 6, width: 10, height: 12 })),
-    events.map((event) =>
-      entry(`${event.label}: ${event.step}`, svg("path", { class: event.name, d: "M11 0v12" }))));
+  return legend([
+    [...names].reverse().map((name) => lineKey({ name, label: labels[name] })),
+    nonfiniteKey(),
+    hasSkips && skippedKey(),
+    events.map((event) => eventKey(event.name, `${event.label}: ${event.step}`)),
+  ]);
 }
 
 function plotsOf(run, width) {
@@ -34,24 +31,13 @@ function plotsOf(run, width) {
     { name: "leaves-golden", label: "first differs from golden", step: run.leavesGolden },
   ].filter((event) => event.step < steps);
 
-  const slider = html("input", { id: "step", type: "range", min: 0, max: steps - 1,
-                                 input: () => onStep(slider.valueAsNumber) });
-  const position = html("output", { for: "step" });
   const quantities = [["loss", "Loss"], ["norm", "Gradient norm"], ["scale", "Loss scale"]];
   if (run.measure) quantities.unshift(["measure", `Judged by: ${run.measure}`]);
-  const plots = quantities.map(([key, title]) =>
-    plot({ title, lines: linesOf(key), skipped, events, steps, width, isLossScale: key === "scale", onStep }));
-  function onStep(step) {
-    slider.value = step;
-    position.value = `${step}${skipped[step] ? ", skipped" : ""}`;
-    for (const one of plots) one.showStep(step);
-  }
-  onStep(events[0]?.step ?? run.steps - 1);
-  return [
-    legendOf(curves.map(({ name }) => name), run.skipped > 0, events),
-    plots.map((one) => one.node),
-    html("div", { class: "scrubber" }, html("label", { for: "step" }, "Step"), slider, position),
-  ];
+  const [scrubber, plots] = scrubbed("step", "Step", steps, events[0]?.step ?? run.steps - 1,
+    (step) => `${step}${skipped[step] ? ", skipped" : ""}`,
+    (onStep) => quantities.map(([key, title]) =>
+      plot({ title, lines: linesOf(key), skipped, events, steps, width, isLossScale: key === "scale", onStep })));
+  return [legendOf(curves.map(({ name }) => name), run.skipped > 0, events), plots, scrubber];
 }
 
 function commandBox(label, command) {

@@ -26,9 +26,9 @@ function setChildren(node, ...children) {
   fill(node, {}, children);
 }
 
-// Lets a long name wrap after its slashes and underscores.
+// Lets a long name wrap after its slashes, dots and underscores.
 function breakable(name) {
-  return name.split(/(?<=[/_])/).flatMap((part) => [part, html("wbr")]);
+  return name.split(/(?<=[/._])/).flatMap((part) => [part, html("wbr")]);
 }
 
 function counted(count, noun) {

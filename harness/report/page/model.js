@@ -16,17 +16,6 @@ for (const cell of report.cells) {
 
 const kindOf = (item) => (item.emulated ? "emulated" : "real GPU");
 
-// "1 nan 2*3" is [1, NaN, 2, 2, 2].
-function parseSeries(text) {
-  const values = [];
-  for (const word of text ? text.split(" ") : []) {
-    const [number, repeats = 1] = word.split("*");
-    const value = Number(number.replace("inf", "Infinity"));
-    for (let i = 0; i < Number(repeats); ++i) values.push(value);
-  }
-  return values;
-}
-
 // As --filter matches: the whole name, with * for any run of letters and ? for one.
 function globMatches(glob, name) {
   let [g, n, star, resume] = [0, 0, -1, 0];

@@ -1,6 +1,17 @@
-// One quantity of a run, against its golden and its control.
+// One quantity of a run, by step or by module, beside what it is compared with.
 
 const frame = { height: 132, left: 52, right: 12, top: 16, bottom: 20 };
+
+// "1 nan 2*3" is [1, NaN, 2, 2, 2].
+function parseSeries(text) {
+  const values = [];
+  for (const word of text ? text.split(" ") : []) {
+    const [number, repeats = 1] = word.split("*");
+    const value = Number(number.replace("inf", "Infinity"));
+    for (let i = 0; i < Number(repeats); ++i) values.push(value);
+  }
+  return values;
+}
 
 function numberText(value, digits = 7) {
   if (value === undefined) return "–";
@@ -22,7 +33,7 @@ function roundValues(least, most, count, smallestSpacing = 0) {
 }
 
 // Logarithmic for a loss scale, and for values that span more than a factor of 100.
-function verticalAxis(lines, inPowersOfTwo) {
+function verticalAxis(lines, inPowersOfTwo, tickText) {
   let [least, most, leastPositive] = [Infinity, -Infinity, Infinity];
   for (const value of lines.flatMap((line) => line.values).filter(Number.isFinite)) {
     least = Math.min(least, value);
@@ -41,6 +52,7 @@ function verticalAxis(lines, inPowersOfTwo) {
   // A zero has no logarithm, and lies on the axis.
   const place = (warped) => frame.top + (span * (high - Math.max(warped, low))) / (high - low);
   const label = (tick) => {
+    if (tickText) return tickText(isLog ? 10 ** tick : tick);
     if (!isLog) return numberText(tick, high - low < Math.abs(high) * 1e-3 ? 6 : 4);
     if (!inPowersOfTwo) return numberText(10 ** tick, 3);
     return tick >= 0 && tick <= 16 ? String(2 ** tick) : `2^${tick}`;
@@ -53,15 +65,17 @@ function verticalAxis(lines, inPowersOfTwo) {
   };
 }
 
-// A gap at each non-finite value, and a dot for a value that has no finite neighbour.
+// A gap at each non-finite value, and a dot for a value that has no finite neighbour. It passes
+// over a place that has no value at all.
 function curve(line, x, y, asStairs) {
-  const isDrawn = (step) => Number.isFinite(line.values[step]);
+  const places = [...line.values.keys()].filter((place) => line.values[place] !== undefined);
+  const isDrawn = (index) => Number.isFinite(line.values[places[index]]);
   let [path, dots] = ["", ""];
-  line.values.forEach((value, step) => {
-    if (!isDrawn(step)) return;
-    const [left, top] = [x(step).toFixed(1), y(value).toFixed(1)];
-    if (isDrawn(step - 1)) path += asStairs ? `H${left}V${top}` : `L${left} ${top}`;
-    else if (isDrawn(step + 1)) path += `M${left} ${top}`;
+  places.forEach((place, index) => {
+    if (!isDrawn(index)) return;
+    const [left, top] = [x(place).toFixed(1), y(line.values[place]).toFixed(1)];
+    if (isDrawn(index - 1)) path += asStairs ? `H${left}V${top}` : `L${left} ${top}`;
+    else if (isDrawn(index + 1)) path += `M${left} ${top}`;
     else dots += `M${left} ${top}h0`;
   });
   return svg("g", { class: `curve ${line.name}` },
@@ -77,23 +91,26 @@ function placesOf(values, test, x, gap) {
   return places;
 }
 
-// `lines` are drawn in their order. `events` have a step and a name.
-function plot({ title, lines, skipped, events, steps, width, isLossScale, onStep }) {
+// `lines` are drawn in their order. `events` have a step and a name, and `ticks` a label and the
+// step that it is `at`. `text` and `tick` put a value into words, for the readout and the axis.
+function plot({ title, lines, events, steps, width, isLossScale, onStep, tick, skipped = [], by = "step",
+                text = numberText,
+                ticks = roundValues(0, steps - 0.5, 6, 1).map((at) => ({ at, label: String(at) })) }) {
   const inner = width - frame.left - frame.right;
   const pitch = inner / steps;
   const x = (step) => frame.left + (step + 0.5) * pitch;
-  const axis = verticalAxis(lines, isLossScale);
+  const axis = verticalAxis(lines, isLossScale, tick);
   const floor = frame.height - frame.bottom;
   const upright = (name, left) =>
     svg("line", { class: name, x1: left, x2: left, y1: frame.top, y2: floor });
   const band = Math.max(pitch, 2);
   const crosses = (line) =>
-    placesOf(line.values, (value) => !Number.isFinite(value), x, 7).map((left) =>
+    placesOf(line.values, (value) => value !== undefined && !Number.isFinite(value), x, 7).map((left) =>
       svg("path", { class: `nonfinite of-${line.name}`, d: `M${left - 3} 5l6 6m0 -6l-6 6` }));
 
   const cursor = upright("cursor", 0);
   const picture = svg("svg",
-    { viewBox: `0 0 ${width} ${frame.height}`, role: "img", "aria-label": `${title} by step` },
+    { viewBox: `0 0 ${width} ${frame.height}`, role: "img", "aria-label": `${title} by ${by}` },
     placesOf(skipped, Boolean, x, 1).map((left) =>
       svg("rect", { class: "skipped-step", x: left - band / 2, width: band, y: frame.top,
                     height: floor - frame.top })),
@@ -102,11 +119,10 @@ function plot({ title, lines, skipped, events, steps, width, isLossScale, onStep
       svg("text", { x: frame.left - 6, y: y + 3.5, "text-anchor": "end" }, label),
     ]),
     svg("line", { class: "axis", x1: frame.left, x2: frame.left + inner, y1: floor, y2: floor }),
-    roundValues(0, steps - 0.5, 6, 1).map((step) =>
-      svg("text", { x: x(step), y: frame.height - 5, "text-anchor": "middle" }, String(step))),
+    ticks.map(({ at, label }) => svg("text", { x: x(at), y: frame.height - 5, "text-anchor": "middle" }, label)),
     cursor,
-    lines.map((line) => [curve(line, x, axis.y, isLossScale), crosses(line)]),
-    events.map((event) => upright(event.name, x(event.step))));
+    events.map((event) => upright(event.name, x(event.step))),
+    lines.map((line) => [curve(line, x, axis.y, isLossScale), crosses(line)]));
   picture.addEventListener("pointermove", (event) => {
     const box = picture.getBoundingClientRect();
     const left = ((event.clientX - box.left) * width) / box.width;
@@ -122,8 +138,35 @@ function plot({ title, lines, skipped, events, steps, width, isLossScale, onStep
     showStep(step) {
       fill(cursor, { x1: x(step), x2: x(step) }, []);
       setChildren(readout, [...lines].reverse().map((line) =>
-        html("span", {}, html("small", {}, `${line.name} `), numberText(line.values[step]))));
+        html("span", {}, html("small", {}, `${line.label ?? line.name} `), text(line.values[step]))));
     },
   };
 }
+
+// A slider that moves the cursor of some plots, and those plots. `nameOf` names a step.
+function scrubbed(id, label, steps, start, nameOf, plotsFor) {
+  const slider = html("input", { id, type: "range", min: 0, max: steps - 1,
+                                 input: () => onStep(slider.valueAsNumber) });
+  const position = html("output", { for: id });
+  const plots = plotsFor(onStep);
+  function onStep(step) {
+    slider.value = step;
+    setChildren(position, nameOf(step));
+    for (const one of plots) one.showStep(step);
+  }
+  onStep(start);
+  return [html("div", { class: "scrubber" }, html("label", { for: id }, label), slider, position),
+          plots.map((one) => one.node)];
+}
+
+const legend = (keys) => html("ul", { class: "legend" }, keys);
+const legendKey = (label, shape) =>
+  html("li", {}, svg("svg", { viewBox: "0 0 22 12", "aria-hidden": "true" }, shape), label);
+const lineKey = ({ name, label }) =>
+  legendKey(label, svg("g", { class: `curve ${name}` }, svg("path", { d: "M3 6h16" })));
+const eventKey = (name, label) => legendKey(label, svg("path", { class: name, d: "M11 0v12" }));
+const nonfiniteKey = () =>
+  legendKey("inf or NaN", svg("path", { class: "nonfinite of-run", d: "M8 3l6 6m0 -6l-6 6" }));
+const skippedKey = () =>
+  legendKey("skipped step", svg("rect", { class: "skipped-step", x: 6, width: 10, height: 12 }));
 

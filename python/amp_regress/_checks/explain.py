@@ -90,9 +90,16 @@ class Explanation:
     def __repr__(self) -> str:
         return str(self._core).rstrip("\n")
 
+    def _repr_html_(self) -> str:
+        return self._core.summary_html()
+
     def details(self) -> str:
         """More than `print` gives: the op's tensors, every finding, and the fixes that failed."""
         return self._core.details().rstrip("\n")
+
+    def to_html(self) -> str:
+        """The text of report.html. A notebook displays the first part of it, without the plots."""
+        return self._core.page_html([])
 
     def to_json(self) -> str:
         """The text of explain.json, whose members are named like these attributes.
@@ -172,7 +179,7 @@ def explain(
         search: False stops at the cause, and tries no fixes.
         progress: Whether to name each trial on standard error, or a function to call with its name.
             By default that is on a terminal, and elsewhere a long search says what it has found.
-        out: A folder for explain.json.
+        out: A folder for explain.json and report.html.
 
     Examples:
         >>> print(amp_regress.explain(model, step, too_large, gpu="t4"))
@@ -193,6 +200,7 @@ def explain(
         answer = explain_loop(loop, name, loop.as_written, divergence, search, rules, shown)
     if out is not None:
         checks.write_file(str(Path(out, "explain.json")), answer.to_json())
+        checks.write_file(str(Path(out, "report.html")), answer.to_html())
     return answer
 
 

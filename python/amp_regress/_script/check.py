@@ -1,6 +1,7 @@
 """Runs the command on one GPU, and gives the verdict."""
 
-import math
+import functools
+import sys
 import time
 from dataclasses import dataclass
 
@@ -9,15 +10,14 @@ from amp_regress._core import diagnosis
 from amp_regress._script import coverage, output, sandbox
 from amp_regress._script.explanation import Explainer, alone
 from amp_regress._script.mailbox import Mailbox, Plan
-from amp_regress._script.options import EXIT_BAD_CALL, BadCall, Options
+from amp_regress._script.meanwhile import Meanwhile
+from amp_regress._script.options import EXIT_BAD_CALL, BadCall, Command, Options
 from amp_regress._script.processes.interrupts import Interrupts
 from amp_regress._script.ranks import Ranks
 from amp_regress._script.report import Report
 from amp_regress._script.rerunner import Rerunner
 from amp_regress._script.runs import Run, Seen, Workspace
 from amp_regress._script.verdict import Verdict, say, show_progress
-
-_SECONDS_BEFORE_NEWS = 60
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Check:
             Run(mailbox, self.plan, self.options.command, self.box, [variables]) as run,
             Interrupts(run.trees[0]) as interrupts,
         ):
-            run.wait(_Meanwhile(run, self.options, interrupts).look)
+            self._wait(run, interrupts)
             own = run.seen()
         output.publish_recordings(mailbox, self.options.record)
         by_rank = self.ranks.gather("reports", (own, mailbox.folder), has_failed=own.status != 0)
@@ -55,17 +55,24 @@ class Check:
             self.ranks.share("status", status)
         return status, verdict
 
+    def _wait(self, run: Run, interrupts: Interrupts) -> None:
+        explain = functools.partial(alone, self.options.command, self.plan)
+        meanwhile = Meanwhile(run.mailbox, self.plan.steps, explain, sys.stderr)
+
+        def look() -> None:
+            interrupts.end_what_ignores_them()
+            output.publish_recordings(run.mailbox, self.options.record)
+            meanwhile.look(tells_progress=self.ranks.rank == 0)
+
+        run.wait(look)
+
     def _verdict(
         self, seen: Seen, rerunner: Rerunner, was_interrupted: bool, seconds: float
     ) -> Verdict:
         if self.box is not None:
             self.box.save_downloads()
-        options, reports = self.options, coverage.counted(seen)
-        each_alone = [alone(options.command, self.plan, each) for each in reports]
-        each_alone = each_alone or [alone(options.command, self.plan, None)]
-        explanation = each_alone[index := diagnosis.most_telling(each_alone)]
-        chosen = reports[index] if reports else None
-        _complete(explanation, seen, chosen, was_interrupted)
+        options = self.options
+        explanation, chosen = first_explanation(options.command, self.plan, seen, was_interrupted)
         if chosen and chosen.replay_obstacle and not explanation.error:
             raise BadCall(chosen.replay_obstacle)
 
@@ -99,6 +106,18 @@ class Check:
         return None
 
 
+def first_explanation(
+    command: Command, plan: Plan, seen: Seen, was_interrupted: bool
+) -> tuple[diagnosis.Explanation, Report | None]:
+    """What a run shows without reruns, and the report that has the most to say."""
+    reports = coverage.counted(seen)
+    each_alone = [alone(command, plan, each) for each in reports] or [alone(command, plan, None)]
+    explanation = each_alone[index := diagnosis.most_telling(each_alone)]
+    chosen = reports[index] if reports else None
+    _complete(explanation, seen, chosen, was_interrupted)
+    return explanation, chosen
+
+
 def _complete(
     explanation: diagnosis.Explanation, seen: Seen, chosen: Report | None, was_interrupted: bool
 ) -> None:
@@ -117,23 +136,6 @@ def _complete(
             explanation.reproduced = chosen.spike_recurs
         explanation.ranks = len(coverage.ranks_of(seen, chosen))
     explanation.is_command = True
-
-
-class _Meanwhile:
-    def __init__(self, run: Run, options: Options, interrupts: Interrupts) -> None:
-        self._run, self._options, self._interrupts = run, options, interrupts
-        self._next_news = time.monotonic() + _SECONDS_BEFORE_NEWS
-
-    def look(self) -> None:
-        self._interrupts.end_what_ignores_them()
-        output.publish_recordings(self._run.mailbox, self._options.record)
-        if time.monotonic() > self._next_news:
-            # So that nobody waits for hours for a verdict that is settled.
-            for report in (each for each in self._run.reports() if each.result.trial.has_fault):
-                news = news_in(alone(self._options.command, self._run.mailbox.plan(), report))
-                say(f"amp_regress: {news}; the command goes on, and Ctrl-C ends it")
-                self._next_news = math.inf
-                return
 
 
 def _show_news(so_far: diagnosis.Explanation) -> None:

@@ -9,6 +9,7 @@ examples:
   amp_regress check --steps 20 accelerate launch train.py --bf16
   amp_regress check --explain torchrun --nproc-per-node 2 train.py
   amp_regress check --emulate t4,a100 bash run.sh
+  amp_regress check --steps 20 train.ipynb
 
 exit status:
   0    healthy: the training was watched, and had no fault and no finding
@@ -48,6 +49,19 @@ what is watched:
   far; of forward passes alone, it ends only their process. Those may be an
   evaluation, so it first waits 1,000 more passes for training to begin, or 30
   seconds if there is no optimiser yet.
+
+while it runs:
+  A fault or finding is told once it is known. On a terminal, a long run also
+  gets lines with the step, the time for each, and with --steps what remains.
+  They go above the command's own progress bar.
+
+notebooks:
+  An .ipynb runs from top to bottom in its own folder, and stays as it is. A
+  place such as train.ipynb#cell-3:7 counts the cells as "Run All" does. Magics
+  and shell lines need IPython. In a running notebook, `%load_ext amp_regress`
+  adds the cell magic `%%amp_regress`, which takes --emulate, --steps and
+  --allow, and shows the verdict below the cell. That cell really runs: it
+  trains your model, and writes its files.
 
 how --explain reruns the command:
   Each rerun starts the whole command again, with the same seeds. The first

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 VARIABLE = "AMP_REGRESS_CHECK"
 """Names the mailbox to the command. harness/sandbox/follow.h has what its library does with it."""
 
-Topic = Literal["reports", "endings", "gaps", "stopped", "beginnings"]
+Topic = Literal["reports", "endings", "gaps", "stopped", "beginnings", "positions"]
 _OTHER_FOLDERS = ("numbers", "recordings", "remote_launchers", "unfollowed")
 EditedLine = tuple[str, int, str]
 """A file, the number of a line, and its new text."""
@@ -34,6 +34,8 @@ class Plan:
     """The socket of a process that has imported the libraries already."""
     has_stages: bool = False
     """A shell may run several programs, and a later one may need an earlier one's files."""
+    is_cell: bool = False
+    """Of a running notebook, whose earlier cells may have made tensors without a GPU."""
     first_runs: tuple[Path, ...] = ()
     """In a rerun, the first run's mailboxes."""
     trial: bytes | None = None
@@ -64,6 +66,19 @@ class Gap:
     hides_training: bool
     is_fatal: bool = False
     """It ended the thread, and so is the reason why the command failed."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a thread has come. Its times are those of `time.monotonic`."""
+
+    steps: int
+    is_training: bool
+    place: str
+    """Within the step under way, if that is known."""
+    began: float
+    step_began: float
+    time: float
 
 
 class Mailbox:

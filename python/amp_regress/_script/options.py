@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from amp_regress._script.help_notes import NOTES
+from amp_regress._script.notebooks.cells import read_cells
 
 EXIT_BAD_CALL = 2
 EXIT_INTERRUPTED = 128 + signal.SIGINT
@@ -34,11 +35,17 @@ class Command:
 
     @property
     def to_start(self) -> list[str]:
+        if self.is_notebook:
+            return [sys.executable, "-m", "amp_regress._script.notebooks", *self.words]
         if self.is_own_python:
             return [sys.executable, *self.words[1:]]
         # By way of a program that has our library, which then sees the command start.
         is_path = "=" in self.words[0] and not _ASSIGNMENT.match(self.words[0])
         return ["env"] * (not is_path) + list(self.words)
+
+    @property
+    def is_notebook(self) -> bool:
+        return self.words[0].lower().endswith(".ipynb")
 
     @property
     def has_stages(self) -> bool:
@@ -80,6 +87,7 @@ def _parser() -> _Parser:
     parser = _Parser(
         prog="amp_regress check",
         usage="%(prog)s [OPTION...] COMMAND [ARG...]\n"
+        "       amp_regress check [OPTION...] NOTEBOOK.ipynb\n"
         "       amp_regress python [OPTION...] (SCRIPT | -m MODULE) [ARG...]",
         description="Runs a command as you would, and finds its mixed-precision faults.",
         epilog=NOTES,
@@ -93,7 +101,7 @@ def _parser() -> _Parser:
         help="run on the CPU as this GPU, or once for each of a list such as t4,a100, or all; by "
         "default this machine's GPU, or else a recording's, or else a100",
     )
-    add("--steps", type=_step_count, metavar="N", help="end the command after N steps")
+    add("--steps", type=step_count, metavar="N", help="end the command after N steps")
     add(
         "--explain",
         action="store_true",
@@ -135,7 +143,7 @@ def _parser() -> _Parser:
     return parser
 
 
-def _step_count(text: str) -> int:
+def step_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(text)
@@ -162,8 +170,12 @@ def parse(arguments: Sequence[str]) -> Options:
     if given.record and given.recording:
         parser.error("--record and --recording do not go together")
     gpus = () if given.emulate is None else given.emulate.lower().split(",")
+    if Command(tuple(words)).is_notebook and not given.is_module:
+        command = _notebook_command(words)
+    else:
+        command = _python_command(words, given.is_module) if is_short else _command(words)
     return Options(
-        _python_command(words, given.is_module) if is_short else _command(words),
+        command,
         tuple(name.strip() for name in gpus),
         given.steps,
         given.explain,
@@ -174,6 +186,13 @@ def parse(arguments: Sequence[str]) -> Options:
         given.out,
         given.verbose,
     )
+
+
+def _notebook_command(words: list[str]) -> Command:
+    if words[1:]:
+        raise BadCall(f"{words[0]} takes no arguments; options go ahead of it")
+    read_cells(Path(words[0]))
+    return Command(tuple(words))
 
 
 def _python_command(words: list[str], is_module: bool) -> Command:

@@ -11,7 +11,6 @@ from pathlib import Path
 from amp_regress._core import checks
 from amp_regress._script.mailbox import Mailbox
 from amp_regress._script.options import BadCall
-from amp_regress._script.report_page import report_page
 from amp_regress._script.sandbox import Changes, Sandbox
 from amp_regress._script.verdict import Verdict
 
@@ -57,7 +56,8 @@ def write(folder: Path, verdict: Verdict) -> None:
         "kept_in": verdict.kept_in and str(verdict.kept_in),
         "weaknesses": verdict.weaknesses,
     }
-    texts = json.dumps(document, indent=1) + "\n", report_page(verdict)
+    page = verdict.explanation.page_html(verdict.lines_on_files(False))
+    texts = json.dumps(document, indent=1) + "\n", page
     try:
         for name, text in zip(_FILES, texts, strict=True):
             checks.write_file(str(folder / name), text)

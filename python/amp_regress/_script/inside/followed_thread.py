@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 from amp_regress._core import diagnosis
 from amp_regress._observe.events import Call, Listener
 from amp_regress._rerun.settings import Settings
+from amp_regress._script.inside.position import PositionFeed
 from amp_regress._script.inside.recorder import ScriptRecorder
 from amp_regress._script.inside.replay import ScriptReplay
 from amp_regress._script.inside.reporting import process_around, report_of
@@ -51,7 +52,7 @@ class FollowedThread(Listener):
         options = diagnosis.WatchOptions(plan.allow, True, rank if world_size > 1 else None)
         limit = plan.steps or (replay.steps if replay else None)
         gpu = wanted.gpu if wanted else gpu_of(plan.profile)
-        run = self._run = ScriptRun(gpu, options, limit, replay).__enter__()
+        run = self._run = ScriptRun(gpu, options, limit, replay, plan.is_cell).__enter__()
         if plan.has_stages:  # Its forward passes may make what a later stage trains on.
             run.steps.training_follows = True
         outbox = mailbox.folder / "recordings" if plan.is_private else None
@@ -65,6 +66,8 @@ class FollowedThread(Listener):
                 changes.append(Changes(run, self._request).precision.applied())
         run.tracer.on_row, run.steps.on_limit = self._on_row, self._on_limit
         run.last_listeners.append(self)
+        if self._request is None:
+            run.last_listeners.append(PositionFeed(mailbox, run.steps))
         run.observe(changes)
 
     @property

@@ -45,6 +45,7 @@ class ScriptRun(Listener):
         options: diagnosis.WatchOptions,
         limit: int | None,
         replay: ScriptReplay | None = None,
+        is_cell: bool = False,
     ) -> None:
         self.models = Models()
         self.steps = ScriptSteps(self.models, limit, replay.first_step if replay else 0)
@@ -56,6 +57,7 @@ class ScriptRun(Listener):
         self.first_listeners: list[Listener] = []
         self.last_listeners: list[Listener] = []
         self.gpu, self._options = gpu, options
+        self._computing = emulate if is_cell and gpu.emulated else computing_as
         if replay is not None:
             self.first_listeners.append(replay.listener(self.models, self.steps))
         self._state_sizes: dict[Optimizer, int] = {}
@@ -63,7 +65,7 @@ class ScriptRun(Listener):
 
     def __enter__(self) -> "ScriptRun":
         with contextlib.ExitStack() as stack:
-            self._emulation = stack.enter_context(computing_as(self.gpu))
+            self._emulation = stack.enter_context(self._computing(self.gpu))
             # A GPU's backward pass would run on a thread that our hooks ignore.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             self.watch = diagnosis.Watch(self._options)

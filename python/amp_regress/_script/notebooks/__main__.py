@@ -1,0 +1,71 @@
+"""Runs a notebook's cells in order, in its folder. IPython is loaded only if one needs it."""
+
+import ast
+import asyncio
+import builtins
+import functools
+import inspect
+import os
+import re
+import sys
+import tempfile
+import types
+from pathlib import Path
+from typing import Any
+
+from amp_regress._script.notebooks.cells import read_cells
+
+# These say how a cell is shown, timed or checked. IPython would run such a cell under another name.
+_IDLE_MAGICS = re.compile(
+    r"^(%%(time|capture|amp_regress)|%matplotlib|%(re)?load_ext +amp_regress)\b.*", re.MULTILINE
+)
+
+
+def run(notebook: Path) -> None:
+    cells = read_cells(notebook)
+    os.chdir(notebook.resolve().parent)
+    os.environ["MPLBACKEND"] = "agg"  # So that no plot waits for its window to be closed.
+    sys.argv, sys.path[0] = [notebook.name], str(Path.cwd())
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    vars(builtins).update(display=_display, get_ipython=_shell)
+    for name, source in cells.items():
+        code = _compiled(name, _IDLE_MAGICS.sub("", source))
+        if inspect.iscoroutine(result := eval(code, vars(main))):
+            asyncio.run(result)
+
+
+def _compiled(name: str, source: str) -> Any:
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    try:
+        return compile(source, name, "exec", flags, dont_inherit=True)
+    except SyntaxError:
+        if not re.search(r"[%!?]", source):
+            raise
+    # IPython drops the empty lines ahead of a cell.
+    ahead = source[: len(source) - len(source.lstrip())].count("\n")
+    translated = "\n" * ahead + _shell().transform_cell(source)
+    return compile(translated, name, "exec", flags, dont_inherit=True)
+
+
+def _display(*values: object, **_: object) -> None:
+    print(*values, sep="\n")
+
+
+@functools.cache
+def _shell() -> Any:
+    try:
+        from IPython.core.interactiveshell import InteractiveShell
+        from traitlets.config import Config
+    except ImportError:
+        sys.exit("amp_regress: this notebook has magics or shell lines; pip install ipython")
+    shell: Any = InteractiveShell
+    settings = Config({"HistoryManager": {"enabled": False}})
+    with tempfile.TemporaryDirectory() as profile:  # It would make one in the user's home.
+        return shell.instance(
+            config=settings, ipython_dir=profile, user_module=sys.modules["__main__"]
+        )
+
+
+if __name__ == "__main__":
+    run(Path(sys.argv[1]))

@@ -1,0 +1,106 @@
+"""The report.html of a check, in headless Chromium."""
+
+import pytest
+from report import browser
+from scripts import HEAD, TRAINING, line_of
+
+HOSTILE = "</script><img src=x onerror=alert(1)>{{data}}"
+
+# Block 11 subtracts two large numbers in bf16, and all the others are sound.
+DEEP = (
+    HEAD
+    + f"""\
+class Block(nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.linear, self.offset = nn.Linear(16, 16), offset
+    def forward(self, x):
+        return x + (self.linear(x) + self.offset - self.offset).float() / 4  # {HOSTILE}
+blocks = nn.Sequential(*(Block(1000.0 * (number == 11)) for number in range(16)))
+net = nn.Sequential()
+net.add_module("blocks", blocks)
+net.add_module({HOSTILE!r}, nn.Linear(16, 1))
+optimizer = torch.optim.SGD(net.cuda().parameters(), 1e-2)
+for step in range(6):
+    optimizer.zero_grad()
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        loss = net(torch.randn(32, 16).cuda()).float().pow(2).mean()
+    loss.backward()
+    optimizer.step()
+"""
+)
+
+
+@pytest.fixture
+def page_of(driver):
+    pages = []
+
+    def visit(result):
+        pages.append(page := browser.Page(driver, result.out / "report.html"))
+        page.visit()
+        return page
+
+    yield visit
+    for page in pages:
+        page.assert_quiet()
+
+
+def assert_fits(page):
+    for width in (1400, 800, 360):
+        page.visit(width=width)
+        edges = page.each("main *:not(svg *)", "node.getBoundingClientRect().right")
+        assert max(edges) <= width
+        assert not any(page.each("html, pre, td, th", "node.scrollWidth > node.clientWidth + 1"))
+
+
+def test_a_fault_with_its_source_and_its_fix(project, page_of):
+    project.write("train <b>.py", TRAINING)
+    page = page_of(project.run("--explain --emulate t4 'train <b>.py' 2000", 1))
+    line = line_of(TRAINING, "x * x")
+    assert page.one("h1").text == "The loss is not finite"
+    assert page.one(".what-ran").text.endswith("in fp16 on an emulated Tesla T4")
+    assert page.one("h3").text == f"train <b>.py:{line}: a result overflows fp16"
+    assert page.each("mark", "node.dataset.gutter") == [str(line)]
+    assert page.one("mark").text.strip() == "return (x * x).clamp_min(1).log()"
+    assert "class Square" in page.one("pre").text
+
+    assert page.each("tr.marked th") == ["net.square"]
+    assert page.each("tr.marked td")[2].startswith("-6.")  # x * x is 68 times too large.
+    assert page.each("#steps figcaption b")[0] == "Loss"
+    assert "first fault: step 7" in page.one("#steps .legend").text
+    assert page.one("#steps output").text.startswith("7")
+    assert_fits(page)
+
+
+def test_the_depth_plot_shows_where_the_error_enters(project, page_of):
+    project.write("train.py", DEEP)
+    page = page_of(project.run("train.py", 1))
+    assert page.one("#depth p code").text == "net.blocks.11"
+    assert page.each("#depth figure svg", "node.ariaLabel") == [
+        "Error against fp32 by module",
+        "Headroom, in bits below overflow by module",
+    ]
+    assert page.one("#depth output").text == "net.blocks.11"
+    page.one("#module").send_keys(browser.webdriver.Keys.LEFT)
+    assert page.one("#depth output").text == "net.blocks.11.linear"
+
+    # bf16 has no loss scale to plot.
+    assert page.each("#steps figure svg", "node.ariaLabel") == [
+        "Loss by step",
+        "Gradient norm by step",
+    ]
+
+    page.one("#depth summary").click()
+    page.driver.execute_async_script("setTimeout(arguments[0], 0)")
+    assert f"net.{HOSTILE}" in page.each("tbody th")
+    assert HOSTILE in page.one("mark").text
+    assert page.each("img") == []
+    assert_fits(page)
+
+
+def test_a_run_that_was_not_seen_has_no_plot(project, page_of):
+    project.write("train.py", "print('nothing')")
+    page = page_of(project.run("train.py", 2))
+    assert page.one("header.is-open h1").text == "There was nothing to check"
+    assert page.one(".what-ran").text == "no model and no matrix product was run"
+    assert page.each("#figures section") == []
