@@ -3,14 +3,13 @@
 The weights are random, and are written to FOLDER first: 2.1 GB, and 0.44 GB for each layer. The
 whole model has 32 layers. With several smaller numbers, it also extrapolates to that.
 
-Memory is the peak of all the check's processes, with shared pages counted once. It includes the
-weights, also where they are only mapped from their files.
+Memory is the peak of what all the check's processes hold, sampled 20 times a second. It leaves out
+the mapped files, which the kernel can drop. The weights count, since moving them to the GPU copies.
 """
 
 import argparse
 import contextlib
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -80,11 +79,12 @@ def random_like(weight: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def gigabytes_of(process: psutil.Process) -> float:
+def gigabytes_of(processes: list[psutil.Process]) -> float:
     total = 0
-    with contextlib.suppress(psutil.Error):
-        for each in [process, *process.children(recursive=True)]:
-            total += each.memory_full_info().pss
+    for each in processes:
+        with contextlib.suppress(psutil.Error):
+            memory = each.memory_info()
+            total += memory.rss - memory.shared
     return total / 1e9
 
 
@@ -96,14 +96,14 @@ def measure(folder: Path, layers: int, tokens: int, steps: int) -> list[float]:
     peak = 0.0
     with subprocess.Popen(call, stdout=subprocess.PIPE, text=True) as check:
         while check.poll() is None:
-            peak = max(peak, gigabytes_of(psutil.Process(check.pid)))
-            time.sleep(0.25)
+            processes = [own := psutil.Process(check.pid), *own.children(recursive=True)]
+            for _ in range(40):
+                peak = max(peak, gigabytes_of(processes))
+                time.sleep(0.05)
         output = check.communicate()[0]
     if check.returncode != 0:
         sys.exit(f"the check exited with status {check.returncode}")
-    # A peak between two samples still shows in the kernel's figure for the largest process.
-    largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
-    return [max(peak, largest), *map(float, output.split())]
+    return [peak, *map(float, output.split())]
 
 
 def print_row(label: str, figures: list[float]) -> None:

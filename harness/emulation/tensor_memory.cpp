@@ -36,13 +36,14 @@ std::size_t resident_bytes() {
 void return_holes_after(std::size_t bytes) {
   constexpr std::size_t interval = 32 * mebibyte;
   constexpr std::size_t least_margin = 128 * mebibyte;
+  constexpr std::size_t most_margin = 512 * mebibyte;  // A large model may nearly fill the host.
   thread_local std::size_t since_last_look = 0;
   static std::atomic<std::size_t> most_needed = 0;
   since_last_look += bytes;
   if (since_last_look < interval) return;
   since_last_look = 0;
   const std::size_t needed = most_needed;
-  if (resident_bytes() < needed + std::max(least_margin, needed / 8)) return;
+  if (resident_bytes() < needed + std::clamp(needed / 8, least_margin, most_margin)) return;
 #ifdef __GLIBC__
   malloc_trim(0);
 #endif

@@ -24,6 +24,27 @@ c10::IValue with_tensors(const c10::IValue& value,
   return list;
 }
 
+// In values. A vocabulary's matrix would take gigabytes in fp32, and long to fault in.
+constexpr std::int64_t largest_widened_weight = 1 << 22;
+
+// `values` times a narrow `weight`, of which only a slice along its memory is ever in fp32.
+at::Tensor product_by_slices(const at::Tensor& values, const at::Tensor& weight) {
+  const bool by_terms = weight.stride(0) > weight.stride(1);
+  const std::int64_t axis = by_terms ? 0 : 1;
+  const std::int64_t step =
+      std::max<std::int64_t>(1, largest_widened_weight / weight.size(1 - axis));
+  at::Tensor product = at::zeros({values.size(0), weight.size(1)}, values.options());
+  for (std::int64_t first = 0; first < weight.size(axis); first += step) {
+    const at::Tensor part = widened(weight.slice(axis, first, first + step));
+    if (by_terms) {
+      product.addmm_(values.slice(1, first, first + step), part);
+    } else {
+      product.slice(1, first, first + step).addmm_(values, part);
+    }
+  }
+  return product;
+}
+
 // Batch norm writes its running statistics, although its schema says that it only reads them.
 bool may_be_written(const c10::Argument& argument) {
   return is_written(argument) || argument.name().starts_with("running_");
@@ -185,6 +206,14 @@ std::vector<at::Tensor> WideOp::run(
     const at::Tensor source = value_of(op_.arguments()[traits_.ignores_first ? 1 : 0].toTensor());
     return {(source.is_floating_point() || source.is_complex() ? source : source.to(at::kFloat))
                 .expand(results_[0].sizes())};
+  }
+  if (traits_.name == "mm" && written_ == 0 && inputs_.size() == 2) {
+    const at::Tensor& weight = inputs_[1];
+    if (is_narrow_type(weight.scalar_type()) && weight.numel() > largest_widened_weight &&
+        !version_of(weight).defined()) {
+      const at::NoTF32Guard in_full_fp32;
+      return {product_by_slices(value_of(inputs_[0]), weight)};
+    }
   }
   torch::jit::Stack stack = op_.arguments();
   for (std::size_t i = 0; i < stack.size(); ++i) {

@@ -270,3 +270,20 @@ def test_an_infinity_that_an_initialiser_clamps_into_the_weights(dtype, is_repla
             model.load_state_dict(checkpoint)
         model(torch.randn(4, 128, dtype=dtype))
     assert (watch.first_fault and watch.first_fault.op) == ("aten::erfinv_" if is_fault else None)
+
+
+def test_a_large_frozen_weight_is_widened_by_slices_in_both_passes():
+    """It has more than the 4 Mi values of a slice, and a short last one."""
+    model = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 9000, bias=False)).bfloat16()
+    model[1].requires_grad_(False)
+    x, weights = torch.randn(4, 8).bfloat16(), torch.randn(4, 9000).bfloat16().float()
+    exact = copy.deepcopy(model).float()
+    (exact(x.float()) * weights).pow(2).sum().backward()
+    with amp_regress.watch(model) as watch:
+        (model(x).float() * weights).pow(2).sum().backward()
+    ours, wanted = (
+        torch.cat([each.grad.float().flatten() for each in one[0].parameters()])
+        for one in (model, exact)
+    )
+    expected = float((ours - wanted).norm() / wanted.norm())
+    assert watch.gradient_error == pytest.approx(expected, rel=0.01)
