@@ -20,6 +20,7 @@ nav:
   - How-to guides:
       - how-to/install.md
       - how-to/loss_is_nan.md
+      - how-to/my_loss_changed.md
       - how-to/bf16_trains_worse.md
       - how-to/train_in_fp8.md
       - how-to/fails_on_one_gpu.md

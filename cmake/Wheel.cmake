@@ -16,7 +16,7 @@ include(LayerSource)
 stage_layer_source("${staged}/source")
 
 add_library(amp_regress_core SHARED)
-foreach(part IN ITEMS arithmetic io trace report)
+foreach(part IN ITEMS arithmetic io trace compare report)
   target_sources(amp_regress_core PRIVATE $<TARGET_OBJECTS:amp_regress_${part}>)
 endforeach()
 target_link_libraries(amp_regress_core PRIVATE amp_regress_report Threads::Threads)

@@ -19,7 +19,8 @@ add_part(io
   PUBLIC amp_regress_options amp_regress::fmt nlohmann_json::nlohmann_json
   PRIVATE amp_regress::xxhash)
 add_part(trace PUBLIC amp_regress_io amp_regress_arithmetic)
-add_part(report PUBLIC amp_regress_trace)
+add_part(compare PUBLIC amp_regress_trace)
+add_part(report PUBLIC amp_regress_compare)
 
 add_part(dispatch PUBLIC amp_regress_arithmetic amp_regress_io amp_regress::torch)
 # Every target that includes LibTorch reuses this one, by way of reuse_torch_header().
@@ -31,10 +32,11 @@ add_part(gpu PUBLIC amp_regress_trace amp_regress::torch ${CMAKE_DL_LIBS})
 add_part(emulation PUBLIC amp_regress_gpu amp_regress_dispatch)
 add_part(training PUBLIC amp_regress_emulation)
 add_part(diagnosis PUBLIC amp_regress_training amp_regress_report)
+add_part(tracing PUBLIC amp_regress_diagnosis)
 add_part(kernel_checks PUBLIC amp_regress_training)
 add_part(suite PUBLIC amp_regress_diagnosis amp_regress_kernel_checks amp_regress_report)
 add_part(cli PUBLIC amp_regress_suite PRIVATE CLI11::CLI11)
-foreach(part IN ITEMS gpu emulation training diagnosis kernel_checks suite cli)
+foreach(part IN ITEMS gpu emulation training diagnosis tracing kernel_checks suite cli)
   reuse_torch_header(amp_regress_${part})
 endforeach()
 target_compile_definitions(amp_regress_cli PRIVATE "AMP_REGRESS_VERSION=\"${PROJECT_VERSION}\"")

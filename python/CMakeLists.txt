@@ -24,7 +24,7 @@ find_library(torch_python torch_python
 file(GLOB binding_files CONFIGURE_DEPENDS binding/*.cpp)
 Python_add_library(amp_regress_python MODULE WITH_SOABI ${binding_files})
 target_include_directories(amp_regress_python SYSTEM PRIVATE "${pybind11_headers}")
-target_link_libraries(amp_regress_python PRIVATE amp_regress_suite "${torch_python}")
+target_link_libraries(amp_regress_python PRIVATE amp_regress_suite amp_regress_tracing "${torch_python}")
 # pybind11's types are hidden, and a visibility flag would rule out the precompiled header.
 target_compile_options(amp_regress_python PRIVATE -Wno-attributes)
 # Our copies of fmt and Highway must not stand in for those of another extension.

@@ -47,6 +47,7 @@ jobs:
         checks:
           - seeds false_alarms explain
           - vector_targets qemu recorder_cost script_cost fuzz
+          - diff_errors diff_cost diff_regressions
           - mutations
           - newest_pytorch cpp_package
           - recipes

@@ -12,10 +12,12 @@
 #include "harness/arithmetic/vector_target.h"
 #include "harness/cli/commands.h"
 #include "harness/gpu/installation.h"
+#include "harness/io/files.h"
 #include "harness/io/input_error.h"
 #include "harness/io/program_name.h"
 #include "harness/report/folder_diff.h"
 #include "harness/report/help/topics.h"
+#include "harness/report/run_diff_files.h"
 #include "harness/suite/worker.h"
 
 namespace amp_regress {
@@ -26,6 +28,13 @@ constexpr int exit_after_signal = 128;  // Plus the signal's number, as a shell 
 int list_cells(const Options& options) {
   for (const Cell& cell : chosen_cells(options).cells) std::cout << cell.name().id() << '\n';
   return exit_passed;
+}
+
+int show_diff(const Options& options) {
+  if (options.out) prepare_folder(*options.out);
+  const RunDiff diff = print_folder_diff(std::cout, options.folders[0], options.folders[1]);
+  if (options.out) write_diff_files(*options.out, diff);
+  return diff.fails(options.tolerant) ? exit_failed : exit_passed;
 }
 
 int run_command(const Options& options, const std::filesystem::path& default_golden_folder) {
@@ -40,8 +49,7 @@ int run_command(const Options& options, const std::filesystem::path& default_gol
     case Command::run:
       return run_one_cell(options);
     case Command::diff:
-      return print_folder_diff(std::cout, options.folders[0], options.folders[1]) ? exit_failed
-                                                                                  : exit_passed;
+      return show_diff(options);
     case Command::report:
       return merge_reports(options);
     case Command::explain:

@@ -45,6 +45,10 @@ Environment:
   AMP_REGRESS_VECTOR_TARGET    holds the kernels to one of the targets that --version lists
   AMP_REGRESS_WORKER_WRAPPER   a command to start workers under, split at spaces
   AMP_REGRESS_PYTHON           the Python that runs check and python, by default python3
+
+Every file is written under a temporary name and then renamed. A killed process can leave
+.amp_regress-*.partial, which is safe to delete. JSON and captures may have 1 GiB, JSON 64 levels, a
+run.trace 8 GiB, and a checkpoint 64 GiB with a header of 100 MB.
 )";
 
 constexpr std::string_view run_notes =
@@ -57,6 +61,17 @@ It may be another cell of the same scenario. Then:
     foreign or newer file are errors.
 
 After an error or a non-finite loss, --save keeps an existing file, and the exit status is 1.
+
+A checkpoint is one safetensors file, with these tensors:
+  model.NAME, ema.NAME           weights and buffers, and their moving average
+  optimizer.NAME.KEY             state, as in torch.optim
+  scaler.KEY, second_scaler.KEY  state, as in GradScaler.state_dict()
+  task.NAME                      Task::state
+  random.state, data.position, schedule.position
+                                 the generator, the micro-batches drawn and the steps taken
+The metadata entry amp_regress is JSON, with the format version, the cell, the trace so far and XXH3
+checksums. The C++ library's save_checkpoint writes model.*, scaler.*, extra.* and
+optimizer.archive.
 )";
 
 constexpr std::string_view explain_notes =
@@ -78,12 +93,56 @@ conflict, accept again. A golden that belongs to no cell gets a warning.
 An emulated cell without a golden fails. A real GPU is judged by outcomes until its goldens are
 accepted. There accept also repeats each run, and a cell that does not repeat its own bits is always
 compared within tolerance.
+
+To measure the tolerance, it reruns the cell in four equally valid ways. They move the first weights
+by one unit in fp32's last place, multiply the loss by a factor near 1 and divide it out again, and
+sum in another order. A later run is then held to this at every step:
+  - Non-finite values must be of the same kind.
+  - The loss, gradient sizes and a task's own measure may differ by 6 times the reruns' largest
+    relative distance, from 10 steps before to 3 after, or by 2e-6.
+  - The loss scale and the count of skipped steps must be as close as in the reruns.
+  - The first bad step must lie in the reruns' range, widened by its own length on each side.
+Where a bound would pass 0.5, the run is too chaotic, and is held only to its outcome and events.
+That applies to nearly all of EfficientNet, and to the later stages of ECT below fp32. State that
+never reaches the trace, such as an EMA, is compared only bit for bit.
+
+A golden of an older numerics revision is compared within tolerance, until accept, or pytest's
+--amp-accept, records it anew. An older checkpoint resumes, and an older recording replays and says
+if its masks differ. Revision 1 drew all random numbers on the CPU, so its goldens from pytest fail
+if the test draws on the GPU. Revision 2 gave tensors on the host the GPU's arithmetic, and had the
+kernels of one PyTorch release for all.
 )";
 
 constexpr std::string_view diff_notes =
-    R"(It names what changed in the environment, and for each cell the first step, quantity and module
-that differ. If both runs had --trace-ops, it names the first op too. It exits with 1 if any bit
-differs.
+    R"(A and B are folders that `check --trace-ops --out` wrote, or goldens of `check --golden`. The runs
+may differ in flags, code, packages, precision, GPU, compilation, micro-batches and ranks. If one
+resumed from a checkpoint of the other, that step is found by the weights. The answer is one of:
+
+  identical  no bit differs in the weights, outputs, loss, gradients and updates
+  rounding   bits differ, and rounding explains all that was compared
+  different  with the first step, module, op and line that rounding does not explain
+
+It exits with 1 if any bit differs, or with --tolerant only for `different`. --out gets diff.json
+and its page. A folder that is damaged, cut short or foreign gives status 2.
+
+Each run's ops have twins in fp32, and those agree to about five digits while the runs have the same
+weights. So a change far below one bf16 rounding is seen there. Less is seen in these cases, and the
+answer says how much:
+  - After rounding has given the runs other weights, usually from the second step on. Then only other
+    batches, draws, settings and updates, and sudden changes are seen.
+  - In gradients behind a ReLU or a max pool, and in all behind a router, if the runs chose otherwise.
+  - Where one run has its weights in 16 bits, or behind a kernel or collective that has no twin.
+A difference in the forward pass that the gradients do not show, as in padding, is only noted. A
+loss scale that is divided out again is only listed, unless it was lost in a resume. Micro-batches
+and ranks draw other dropout masks, which is a real difference, so switch dropout off to look past it.
+
+In diff.json, the kind of a difference is weights, buffer, batch, random, output, loss, gradient,
+gradient_factor, applied_gradient (after reducing and clipping), trained (by one run only), skipped,
+learning_rate, optimizer (another setting), update, loss_scale, optimizer_state, length, unpaired or
+cell. For `rounding` it is bits, with the place where they first differ.
+
+For two folders of the suite, it names each cell's first step, quantity and module that differ, and
+with --trace-ops the first op. Cells have no twins, so any other bit counts as `different`.
 )";
 
 constexpr std::string_view report_notes =
@@ -103,6 +162,9 @@ same selection looks like a new one, so give each night fresh folders.
 --baseline reads only results.json, never changes the exit status, and may be the folder of --out.
 It marks a cell as newly_failing, fixed, outcome (the same status with another outcome), not_run,
 added, or numbers (the same result with another digest).
+
+junit.xml has a suite for each scenario, and a merge's problems as errors in the suite
+amp_regress.report. summary.md lists up to 50 failures, and fits a GitHub job summary.
 )";
 
 constexpr std::string_view devices_notes =

@@ -162,7 +162,8 @@ std::map<CLI::App*, Command> add_commands(CLI::App& app, Options& options) {
   explain->add_flag("-v,--verbose", options.verbose,
                     "Also show the op's tensors, the headroom, and the fixes that failed");
 
-  CLI::App* const diff = app.add_subcommand("diff", "Show where two output folders first differ");
+  CLI::App* const diff =
+      app.add_subcommand("diff", "Show where two runs part, and whether it is rounding");
   diff->add_option("folders", options.folders, "Two folders that --out wrote")
       ->type_name("A B")
       ->expected(2)
@@ -217,7 +218,7 @@ const std::vector<std::string>& options_taken_by(Command command) {
       {Command::run,
        {"--emulate", "--device", "--seed", "--out", "--rounding-variant", "--trace-ops"}},
       {Command::explain, {"--emulate", "--device", "--seed", "--out"}},
-      {Command::diff, {}},
+      {Command::diff, {"--out", "--tolerant"}},
       {Command::report, {"--out"}},
       {Command::devices, {}},
       {Command::calibrate, {"--device"}},

@@ -3,10 +3,12 @@
 #include <filesystem>
 #include <ostream>
 
+#include "harness/compare/run_diff.h"
+
 namespace amp_regress {
 
-/// Prints where each cell of two output folders first differs. Returns whether any does.
-bool print_folder_diff(std::ostream& out, const std::filesystem::path& a,
-                       const std::filesystem::path& b);
+/// Compares two folders of `check --trace-ops`, or two of the suite cell by cell, and prints that.
+RunDiff print_folder_diff(std::ostream& out, const std::filesystem::path& a,
+                          const std::filesystem::path& b);
 
 }  // namespace amp_regress

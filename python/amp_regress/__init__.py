@@ -37,6 +37,9 @@ from typing import TYPE_CHECKING
 from amp_regress import _installation, _stub_docs
 
 if TYPE_CHECKING:
+    from amp_regress._checks.comparison import Comparison as Comparison
+    from amp_regress._checks.comparison import assert_equivalent as assert_equivalent
+    from amp_regress._checks.comparison import compare as compare
     from amp_regress._checks.explain import Explanation as Explanation
     from amp_regress._checks.explain import explain as explain
     from amp_regress._checks.gate import CheckFailed as CheckFailed
@@ -70,6 +73,7 @@ if TYPE_CHECKING:
 # and those that do not use it must not wait for PyTorch, or fail over it.
 _MODULES = {
     "CheckFailed": "_checks.gate",
+    "Comparison": "_checks.comparison",
     "Effect": "_core.diagnosis",
     "Emulation": "_emulation.context",
     "Explanation": "_checks.explain",
@@ -92,6 +96,8 @@ _MODULES = {
     "UnsupportedError": "_errors",
     "Watch": "_observe.watch",
     "__version__": "_core",
+    "assert_equivalent": "_checks.comparison",
+    "compare": "_checks.comparison",
     "current_emulation": "_emulation.context",
     "emulate": "_emulation.context",
     "emulated_gpus": "_emulation.context",

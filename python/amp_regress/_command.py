@@ -20,6 +20,8 @@ def main() -> NoReturn:
     except ImportError as error:
         _fail(str(error))
     program = layer / "bin/amp_regress"
+    if not program.exists() and (build := os.environ.get("AMP_REGRESS_BUILD")):
+        program = Path(build, "bin/amp_regress")
     if not program.exists():
         _fail(f"{program} is missing. In a checkout, run ./amp_regress.")
     # Python ignores these, and the program would inherit that.

@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "harness/compare/compare_runs.h"
+#include "harness/compare/joined_run.h"
 #include "harness/io/input_error.h"
 #include "harness/report/baseline.h"
 #include "harness/report/completeness.h"
@@ -33,6 +35,12 @@ void read_op_trace(std::string_view text) {
   if (first_differing_op(trace, parse_op_trace(op_trace_text(trace), "again"))) std::abort();
 }
 
+void read_run(std::string_view bytes) {
+  const StoredRun run(std::string(bytes), "fuzz");
+  const StoredRun golden(golden_of(run), "golden");
+  diff_json(compare_runs({"a", golden}, {"b", run}));
+}
+
 void read_results(std::string_view text) {
   const RunReport report = parse_results(text, "fuzz").report;
   const RunReport again = parse_results(results_text(report), "again").report;
@@ -51,7 +59,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   using Reader = void (*)(std::string_view);
   for (const Reader read : std::initializer_list<Reader>{
            read_golden, read_op_trace, [](std::string_view text) { parse_trace(text, "fuzz"); },
-           read_results, [](std::string_view bytes) { parse_checkpoint(bytes, "fuzz"); }}) {
+           read_results, read_run,
+           [](std::string_view bytes) { parse_checkpoint(bytes, "fuzz"); }}) {
     try {
       read({reinterpret_cast<const char*>(data), size});
     } catch (const InputError&) {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from amp_regress._checks.progress import news_in
 from amp_regress._core import diagnosis
-from amp_regress._script import coverage, output, sandbox
+from amp_regress._script import coverage, output, sandbox, traces
 from amp_regress._script.explanation import Explainer, alone
 from amp_regress._script.mailbox import Mailbox, Plan
 from amp_regress._script.meanwhile import Meanwhile
@@ -50,7 +50,7 @@ class Check:
             folders = [folder for _, folder in by_rank.values()]
             rerunner = Rerunner(self.workspace, self.plan, self.options.command, self.box, folders)
             verdict = self._verdict(seen, rerunner, interrupts.came, time.monotonic() - began)
-            status = verdict.explanation.status
+            status = traces.conclude(self.options, seen, folders, verdict.explanation)
         finally:
             self.ranks.share("status", status)
         return status, verdict

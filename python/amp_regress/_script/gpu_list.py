@@ -12,7 +12,7 @@ from amp_regress._emulation.context import emulate, emulated_gpus
 from amp_regress._observe.allow import allow_rules
 from amp_regress._observe.source_lines import shown_path
 from amp_regress._rerun.settings import DEFAULT_GPU
-from amp_regress._script import output, sandbox
+from amp_regress._script import output, sandbox, traces
 from amp_regress._script.check import Check
 from amp_regress._script.inside.replay import ScriptReplay
 from amp_regress._script.mailbox import Plan
@@ -25,8 +25,10 @@ from amp_regress._script.verdict import Verdict, say
 def check_on_each(options: Options, server: Path | None) -> int:
     allow = allow_rules(options.allow, options.command.project_folder)
     profiles, ranks = _profiles(options), Ranks()
-    outs = [options.out / str(x) for x in profiles] if options.out and profiles[1:] else None
-    output.prepare(outs or filter(None, [options.out]))
+    each_options = [_in_folder_of(x, options) if profiles[1:] else options for x in profiles]
+    output.prepare(each.out for each in each_options if each.out)
+    for own in each_options:
+        traces.prepare(own)
     is_real_training = profiles == [None] and not (options.steps or options.explain)
     rows, statuses = [], []
     with _workspace(ranks) as (workspace, boxes):
@@ -45,11 +47,11 @@ def check_on_each(options: Options, server: Path | None) -> int:
                 options.recording,
                 is_private=not writes,
                 server=server,
+                traces_ops=options.trace_ops or options.golden is not None,
                 has_stages=options.command.has_stages,
             )
-            own = dataclasses.replace(options, out=outs[number]) if outs else options
             ranks.topics = f"{number}/"
-            status, verdict = Check(own, plan, workspace, box, ranks).status()
+            status, verdict = Check(each_options[number], plan, workspace, box, ranks).status()
             rows += [f"  {f'emulated {profile}':<18} {_row(verdict)}"] if verdict else []
             statuses.append(status)
             if status == EXIT_INTERRUPTED:
@@ -58,6 +60,11 @@ def check_on_each(options: Options, server: Path | None) -> int:
         say("\n".join([f"\namp_regress: {options.command.name} on {len(rows)} GPUs", *rows]))
     # An interruption counts most, and then a fault, which is more than a run that was not seen.
     return max(statuses, key=[0, 2, 1, EXIT_INTERRUPTED].index)
+
+
+def _in_folder_of(profile: str | None, options: Options) -> Options:
+    out, golden = (each and each / str(profile) for each in (options.out, options.golden))
+    return dataclasses.replace(options, out=out, golden=golden)
 
 
 @contextlib.contextmanager

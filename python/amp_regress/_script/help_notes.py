@@ -13,7 +13,7 @@ examples:
 
 exit status:
   0    healthy: the training was watched, and had no fault and no finding
-  1    a fault, a finding, or a command that failed
+  1    a fault, a finding, a command that failed, or a golden that differs
   2    a bad call, or the training was not seen: nothing computed, the script
        chose the CPU, it needs what cannot be emulated, a process could not be
        followed, or the scaler was still backing off
@@ -62,6 +62,17 @@ notebooks:
   adds the cell magic `%%amp_regress`, which takes --emulate, --steps and
   --allow, and shows the verdict below the cell. That cell really runs: it
   trains your model, and writes its files.
+
+comparing runs:
+  amp_regress check --trace-ops --out before python train.py
+  amp_regress check --steps 20 --golden tests/golden --accept python train.py
+  `amp_regress diff --help` tells what is compared, and how closely. Tracing
+  computes the fp32 shadow on every step, holds two copies of the trained
+  weights on the host, and waits for a GPU after each op. Single ops are stored
+  for the first 100 steps. A golden has its first step in full, and a sample of
+  each later one. It is not recorded from a command that failed, and a run has
+  to take as many steps as it has. If a command trains in several processes one
+  after the other, their steps are joined.
 
 how --explain reruns the command:
   Each rerun starts the whole command again, with the same seeds. The first

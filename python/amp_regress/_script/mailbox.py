@@ -14,7 +14,7 @@ VARIABLE = "AMP_REGRESS_CHECK"
 """Names the mailbox to the command. harness/sandbox/follow.h has what its library does with it."""
 
 Topic = Literal["reports", "endings", "gaps", "stopped", "beginnings", "positions"]
-_OTHER_FOLDERS = ("numbers", "recordings", "remote_launchers", "unfollowed")
+_OTHER_FOLDERS = ("numbers", "recordings", "remote_launchers", "traces", "unfollowed")
 EditedLine = tuple[str, int, str]
 """A file, the number of a line, and its new text."""
 
@@ -32,6 +32,8 @@ class Plan:
     is_private: bool = True
     server: Path | None = None
     """The socket of a process that has imported the libraries already."""
+    traces_ops: bool = False
+    """The first run stores what `diff` needs."""
     has_stages: bool = False
     """A shell may run several programs, and a later one may need an earlier one's files."""
     is_cell: bool = False

@@ -76,6 +76,9 @@ class Options:
     recording: Path | None = None
     out: Path | None = None
     verbose: bool = False
+    trace_ops: bool = False
+    golden: Path | None = None
+    accept: bool = False
 
 
 class _Parser(argparse.ArgumentParser):
@@ -132,6 +135,15 @@ def _parser() -> _Parser:
         help="write explain.json and report.html here, and keep the command's files in written/; "
         "for a list of GPUs, in a folder for each",
     )
+    add("--trace-ops", action="store_true", help="also store under --out what diff needs")
+    add(
+        "--golden",
+        type=_path,
+        metavar="DIR",
+        help="fail if rounding does not explain how the run differs from the golden there; --out "
+        "then also gets diff.json and junit.xml",
+    )
+    add("--accept", action="store_true", help="record that golden, and compare nothing")
     add(
         "-v",
         "--verbose",
@@ -169,6 +181,12 @@ def parse(arguments: Sequence[str]) -> Options:
         parser.error("-m has to follow python")
     if given.record and given.recording:
         parser.error("--record and --recording do not go together")
+    if given.trace_ops and not given.out:
+        parser.error("--trace-ops needs --out DIR")
+    if given.accept and not given.golden:
+        parser.error("--accept needs --golden DIR")
+    if given.golden and given.out and given.golden.resolve() == given.out.resolve():
+        parser.error("--golden and --out need a folder each")
     gpus = () if given.emulate is None else given.emulate.lower().split(",")
     if Command(tuple(words)).is_notebook and not given.is_module:
         command = _notebook_command(words)
@@ -185,6 +203,9 @@ def parse(arguments: Sequence[str]) -> Options:
         given.recording,
         given.out,
         given.verbose,
+        given.trace_ops,
+        given.golden,
+        given.accept,
     )
 
 

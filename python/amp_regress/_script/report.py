@@ -19,6 +19,11 @@ class Stage(NamedTuple):
     """How many with the same other fields, and the same rank, had ended before it."""
 
 
+def trace_name(pid: int, stage: Stage, rank: int) -> str:
+    """What the name of a thread's file in the mailbox's `traces` begins with."""
+    return f"{pid}_{stage.is_main_thread:d}_{stage.turn}_{rank}"
+
+
 @dataclass(frozen=True)
 class Request:
     stage: Stage

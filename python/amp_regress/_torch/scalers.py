@@ -16,6 +16,17 @@ def scale_of(scaler: GradScaler) -> float:
         return scaler.get_scale()
 
 
+def steps_towards_growth(scaler: GradScaler) -> int:
+    with unobserved():
+        return int(scaler._get_growth_tracker())
+
+
+def scale_left_to(optimizer: object) -> float:
+    """During its step: the scale that a fused optimiser has to divide its gradients by itself."""
+    with unobserved():
+        return 1.0 if (scale := vars(optimizer).get("grad_scale")) is None else float(scale)
+
+
 def found_overflow(scaler: GradScaler, optimizer: object) -> bool:
     """Also right for a fused optimiser, which is called in any case and skips by itself."""
     state: dict[str, Any] = scaler._per_optimizer_states.get(id(optimizer), {})

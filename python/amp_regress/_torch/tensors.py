@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 from amp_regress._core import checks
 
@@ -62,9 +63,24 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def whole_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shards together, for which all its ranks have to ask. Any other is itself."""
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) or not hasattr(tensor, "full_tensor"):
+        return tensor
+    with without_modes():
+        shards: Any = tensor.detach() if tensor.requires_grad else tensor
+    with unobserved():
+        gathered: torch.Tensor = shards.full_tensor()
+    return gathered
+
+
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
     """As a plain, dense tensor."""
     return tensor.coalesce().values() if tensor.is_sparse else local_part(tensor)
+
+
+def with_each_tensor(replace: Callable[[torch.Tensor], torch.Tensor], containers: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, replace, containers)
 
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:

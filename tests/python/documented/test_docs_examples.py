@@ -128,9 +128,9 @@ def test_a_pages_commands(page, build, tmp_path):
     for language, text in fenced(page):
         if language == "diff":
             apply_diff(folder / script, text)
-        elif language == "console":
-            command, *lines = text.splitlines()
-            words = shlex.split(command.removeprefix("$ "))
+        for session in re.split(r"^\$ ", text, flags=re.M)[1:] if language == "console" else ():
+            command, *lines = session.splitlines()
+            words = shlex.split(command)
             script = words[-1]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             program = [build.absolute() / "bin/amp_regress"]

@@ -1,5 +1,6 @@
 """One thread of the command: its run, and when that reports to the check."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -16,6 +17,7 @@ from torch.utils.data import get_worker_info
 from amp_regress._core import diagnosis
 from amp_regress._observe.events import Call, Listener
 from amp_regress._rerun.settings import Settings
+from amp_regress._script.inside.op_tracer import ScriptOpTracer
 from amp_regress._script.inside.position import PositionFeed
 from amp_regress._script.inside.recorder import ScriptRecorder
 from amp_regress._script.inside.replay import ScriptReplay
@@ -23,7 +25,7 @@ from amp_regress._script.inside.reporting import process_around, report_of
 from amp_regress._script.inside.run import Change, ScriptRun, gpu_of
 from amp_regress._script.inside.trial import Changes
 from amp_regress._script.mailbox import Ending, Mailbox, Plan
-from amp_regress._script.report import Report, Request, Stage
+from amp_regress._script.report import Report, Request, Stage, trace_name
 
 # A process may be killed at any moment, so it reports as it goes, in this share of its time.
 _SHARE_OF_TIME_FOR_REPORTS = 0.005
@@ -65,6 +67,10 @@ class FollowedThread(Listener):
             if not self._request.is_edited:
                 changes.append(Changes(run, self._request).precision.applied())
         run.tracer.on_row, run.steps.on_limit = self._on_row, self._on_limit
+        self._op_tracer = None
+        if plan.traces_ops and self._request is None:
+            self._op_tracer = ScriptOpTracer(run, self._append_to_trace)
+            run.last_listeners.append(self._op_tracer)
         run.last_listeners.append(self)
         if self._request is None:
             run.last_listeners.append(PositionFeed(mailbox, run.steps))
@@ -100,10 +106,14 @@ class FollowedThread(Listener):
             self._run.finish(is_cut_short or ending is not None)
             if self._recorder is not None:
                 self._recorder.close()
+            if self._op_tracer is not None:
+                self._op_tracer.close()
             self._report(ending, reached_limit and self.ends_the_command)
 
     def note_fork(self) -> None:
         self._work_at_fork = self._run.watch.multiply_adds()
+        if self._op_tracer is not None:
+            self._op_tracer.note_fork()
 
     def close(self) -> None:
         self._run.__exit__()
@@ -182,6 +192,13 @@ class FollowedThread(Listener):
             process_around(self._environment) if is_asked else None,
         )
         self._mailbox.post("reports", self._name, report)
+
+    def _append_to_trace(self, content: bytes) -> None:
+        """A full disk must not stop the user's training. The check then finds steps missing."""
+        name = trace_name(os.getpid(), self._own_stage(), _rank()[0])
+        file = self._mailbox.folder / "traces" / f"{name}.{self._name}"
+        with contextlib.suppress(OSError), file.open("ab") as stream:
+            stream.write(content)
 
     def _own_stage(self) -> Stage:
         if self._stage is None:

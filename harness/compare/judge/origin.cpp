@@ -1,0 +1,133 @@
+#include "harness/compare/judge/origin.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <unordered_map>
+
+#include "harness/compare/judge/allowances.h"
+
+namespace amp_regress {
+namespace {
+
+bool is_in_graph(const Probe& probe) {
+  return probe.kind == ProbeKind::backward_op ||
+         (probe.kind >= ProbeKind::input && probe.kind <= ProbeKind::forward_op);
+}
+
+bool has_ops(const TracedStep& step) {
+  return std::ranges::count(step.probes, ProbeKind::forward_op, &Probe::kind) > 0;
+}
+
+// With micro-batches or ranks, an op that does not run along the batch runs more often. Its results
+// then add up to the whole batch's, as a loss does, or each equals it, as a mask does.
+bool is_repeated(const Sketch& whole, Sketch parts, double within) {
+  if (whole.count == 0 || parts.count % whole.count != 0) return false;
+  const auto times = static_cast<double>(parts.count) / static_cast<double>(whole.count);
+  parts.count = whole.count;
+  parts.squares = whole.squares;
+  const auto agrees = [&] { return distance_between(whole, parts, false)->relative() <= within; };
+  if (agrees()) return true;
+  for (double& sum : parts.sums) sum /= times;
+  return agrees();
+}
+
+class Search {
+ public:
+  Search(const TracedStep& own, const TracedStep& other, bool is_backward, bool in_order,
+         double within, double factor)
+      : own_(own),
+        is_backward_(is_backward),
+        in_order_(in_order),
+        within_(within),
+        factor_(factor) {
+    for (const Probe& probe : other.probes) {
+      if (belongs(probe)) by_width_.emplace(probe.sketch.width, &probe.sketch);
+    }
+  }
+
+  [[nodiscard]] const Probe* behind(const Probe& start) const {
+    std::vector<int> waiting = start.sources;
+    std::set<int> seen;
+    const Probe* earliest = nullptr;
+    while (!waiting.empty()) {
+      const int number = waiting.back();
+      waiting.pop_back();
+      const Probe& probe = own_.probes[number];
+      if (!seen.insert(number).second || !belongs(probe) || has_partner(probe.sketch)) continue;
+      if (earliest == nullptr || &probe < earliest) earliest = &probe;
+      waiting.insert(waiting.end(), probe.sources.begin(), probe.sources.end());
+    }
+    return earliest;
+  }
+
+ private:
+  [[nodiscard]] bool belongs(const Probe& probe) const {
+    return is_in_graph(probe) && (probe.kind == ProbeKind::backward_op) == is_backward_;
+  }
+
+  [[nodiscard]] bool has_partner(const Sketch& own) const {
+    const auto [first, last] = by_width_.equal_range(own.width);
+    return std::any_of(first, last, [&](const auto& entry) {
+      Sketch other = *entry.second;
+      other.scale(factor_);
+      const auto distance = distance_between(own, other, in_order_);
+      return distance ? distance->relative() <= within_
+                      : is_repeated(own, other, within_) || is_repeated(other, own, within_);
+    });
+  }
+
+  const TracedStep& own_;
+  bool is_backward_;
+  bool in_order_;
+  double within_;
+  double factor_;
+  std::unordered_multimap<std::int64_t, const Sketch*> by_width_;
+};
+
+// Whether the other run has that op in that module as often. If not, it is the change itself, and
+// the other run's origin is only the first op to be affected.
+bool is_in_both(const PairedStep& step, const Probe& probe, bool is_of_a) {
+  const std::string_view module = is_of_a ? probe.site.name : step.names.as_in_a(probe.site.name);
+  const auto count_in = [&](const TracedStep& run, bool is_a) {
+    return std::ranges::count_if(run.probes, [&](const Probe& one) {
+      return one.kind == probe.kind && one.site.op == probe.site.op &&
+             (is_a ? one.site.name : step.names.as_in_a(one.site.name)) == module;
+    });
+  };
+  return count_in(step.a, true) == count_in(step.b, false);
+}
+
+}  // namespace
+
+OpOrigin origin_of(const PairedStep& step, const ProbePair& pair, double error, double noise,
+                   double factor) {
+  if (!has_ops(step.a) || !has_ops(step.b)) return {};
+  const bool is_backward = pair.a->kind == ProbeKind::gradient;
+  const double within =
+      std::min(error / 3, std::sqrt(error * std::max(noise, allowances::same_start)));
+  OpOrigin origin{
+      .a = Search(step.a, step.b, is_backward, step.is_in_order, within, factor).behind(*pair.a),
+      .b = Search(step.b, step.a, is_backward, step.is_in_order, within, 1 / factor)
+               .behind(*pair.b)};
+  origin.is_in_a = origin.a != nullptr &&
+                   (origin.b == nullptr ||
+                    (!is_in_both(step, *origin.a, true) && is_in_both(step, *origin.b, false)));
+  return origin;
+}
+
+void place_at_origin(RunDifference& difference, const PairedStep& step, const ProbePair& pair,
+                     const OpOrigin& origin) {
+  const auto place = [&](const TracedStep& run, const Probe& start, const Probe* found) {
+    if (found != nullptr) return step.place_of(*found);
+    DiffPlace own = step.place_of(start);
+    if (start.sources.empty()) return own;
+    const DiffPlace last = step.place_of(run.probes[start.sources.front()]);
+    return last.module == own.module ? last : own;
+  };
+  difference.a = place(step.a, *pair.a, origin.a);
+  difference.b = place(step.b, *pair.b, origin.b);
+  difference.is_in_a = origin.is_in_a;
+}
+
+}  // namespace amp_regress

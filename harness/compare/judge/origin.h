@@ -1,0 +1,28 @@
+// Goes back from a tensor that differs to the op where that began.
+#pragma once
+
+#include "harness/compare/judge/paired_step.h"
+
+namespace amp_regress {
+
+/// In each run, the earliest probe behind the tensor whose values the other run never had. The ops
+/// of two correct ways to one result have no partners either, but they meet again, and the search
+/// stops there. Null for a run that has none, or whose ops were not stored.
+struct OpOrigin {
+  const Probe* a = nullptr;
+  const Probe* b = nullptr;
+  bool is_in_a = false;  ///< A's tells more than B's.
+
+  [[nodiscard]] const Probe* probe() const { return is_in_a ? a : b; }
+};
+
+/// `pair` is `error` apart, and the tensors ahead of it typically `noise`. B's gradients are
+/// multiplied by `factor`.
+OpOrigin origin_of(const PairedStep& step, const ProbePair& pair, double error, double noise,
+                   double factor = 1);
+
+/// Gives `difference` the origin's places, or else those of the last ops behind `pair`.
+void place_at_origin(RunDifference& difference, const PairedStep& step, const ProbePair& pair,
+                     const OpOrigin& origin);
+
+}  // namespace amp_regress
