@@ -123,7 +123,7 @@ resumed from a checkpoint of the other, that step is found by the weights. The a
   different  with the first step, module, op and line that rounding does not explain
 
 It exits with 1 if any bit differs, or with --tolerant only for `different`. --out gets diff.json
-and its page. A folder that is damaged, cut short or foreign gives status 2.
+and diff.html. A folder that is damaged, cut short or foreign gives status 2.
 
 Each run's ops have twins in fp32, and those agree to about five digits while the runs have the same
 weights. So a change far below one bf16 rounding is seen there. Less is seen in these cases, and the

@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include "harness/io/files.h"
+#include "harness/report/diff_page.h"
 #include "harness/report/markup.h"
 
 namespace amp_regress {
 
 void write_diff_files(const std::filesystem::path& folder, const RunDiff& diff) {
   write_file(folder / "diff.json", diff_json(diff));
+  write_file(folder / "diff.html", html_text(page_of(diff)));
 }
 
 void write_golden_junit(const std::filesystem::path& folder, const RunDiff& diff) {

@@ -1,4 +1,4 @@
-// report.html for one check or one diff, and the summary of it that a notebook shows.
+// The page of one check or one diff, and the summary of it that a notebook shows.
 #pragma once
 
 #include <cstdint>

@@ -6,6 +6,7 @@
 #include "harness/compare/compare_runs.h"
 #include "harness/compare/joined_run.h"
 #include "harness/io/files.h"
+#include "harness/report/diff_page.h"
 #include "harness/report/run_diff_files.h"
 #include "harness/tracing/run_tracer.h"
 #include "python/binding/submodule.h"
@@ -59,6 +60,7 @@ void define_comparing(py::module_& module) {
   });
   py::class_<RunDiff>(module, "RunDiff")
       .def("fails", &RunDiff::fails)
+      .def("summary_html", [](const RunDiff& diff) { return summary_html(page_of(diff)); })
       .def("json", &diff_json)
       .def("text", [](const RunDiff& diff) { return py::bytes(describe(diff)); })
       .def("write", [](const RunDiff& diff, const std::string& folder, bool with_junit) {

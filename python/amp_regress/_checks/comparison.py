@@ -56,6 +56,9 @@ class Comparison:
         """In the layout of diff.json."""
         return self._diff.json()
 
+    def _repr_html_(self) -> str:
+        return self._diff.summary_html()
+
     def __bool__(self) -> bool:
         raise TypeError("a Comparison is neither true nor false; look at its verdict")
 

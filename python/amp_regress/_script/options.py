@@ -141,7 +141,7 @@ def _parser() -> _Parser:
         type=_path,
         metavar="DIR",
         help="fail if rounding does not explain how the run differs from the golden there; --out "
-        "then also gets diff.json and junit.xml",
+        "then also gets diff.json, diff.html and junit.xml",
     )
     add("--accept", action="store_true", help="record that golden, and compare nothing")
     add(

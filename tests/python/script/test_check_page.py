@@ -35,8 +35,8 @@ for step in range(6):
 def page_of(driver):
     pages = []
 
-    def visit(result):
-        pages.append(page := browser.Page(driver, result.out / "report.html"))
+    def visit(result, name="report.html"):
+        pages.append(page := browser.Page(driver, result.out / name))
         page.visit()
         return page
 
@@ -104,3 +104,20 @@ def test_a_run_that_was_not_seen_has_no_plot(project, page_of):
     assert page.one("header.is-open h1").text == "There was nothing to check"
     assert page.one(".what-ran").text == "no model and no matrix product was run"
     assert page.each("#figures section") == []
+
+
+def test_a_diff_has_both_runs_and_marks_the_first_difference(project, page_of):
+    """The file has changed since run A, so the page may only show A's line as it was traced."""
+    project.write("train.py", TRAINING)
+    project.run("--golden golden --accept train.py 1", 0)
+    changed = TRAINING.replace("(x * x)", "(x * x * (1 + (step >= 3)))")
+    project.write("train.py", changed)
+    page = page_of(project.run("--golden golden train.py 1", 1), "diff.html")
+    assert page.one("header.is-bad h1").text.startswith("Different: the runs part")
+    assert page.each(".what-ran li") == ["A is golden", "B is this run"]
+    assert page.each("mark")[-1].strip() == "return (x * x * (1 + (step >= 3))).clamp_min(1).log()"
+    assert "class Square" in page.each("pre")[-1]
+    assert all("step >= 3" not in text for text in page.each("pre")[:-1])
+    assert page.each("#steps .legend li") == ["A", "B", "first difference: step 3"]
+    assert len(page.each("#steps figure .curve")) == 4
+    assert_fits(page)

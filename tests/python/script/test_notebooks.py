@@ -110,3 +110,17 @@ def test_a_cell_that_raises_still_raises_after_its_verdict(cell):
 def test_the_magic_refuses_bad_options_before_the_cell_runs(cell, options):
     assert isinstance(cell(f"%%amp_regress {options}\nfactor = 2").error_in_exec, UsageError)
     assert cell("factor").result == 1
+
+
+def test_an_explanation_and_a_comparison_display_as_the_summary(tmp_path):
+    model = torch.nn.Linear(4, 1)
+
+    def step(x):
+        with torch.autocast("cuda", torch.float16):
+            model(x).sum().backward()
+
+    answer = amp_regress.explain(model, step, [torch.full((2, 4), 1e5)], search=False, out=tmp_path)
+    assert "model(x).sum().backward()\n</mark>" in answer._repr_html_()
+    assert answer._repr_html_() in (tmp_path / "report.html").read_text()
+    found = amp_regress.compare(torch.nn.GELU(), torch.nn.GELU("tanh"), torch.randn(8, 8))
+    assert "<h1>Different: " in found._repr_html_()
