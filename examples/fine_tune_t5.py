@@ -4,8 +4,6 @@ keeping those layers in fp32 cures it.
 The loop is ordinary code for a GPU. Needs `pip install transformers`, and downloads 300 MB.
 """
 
-import functools
-
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -18,11 +16,6 @@ PAIRS = {
 }
 
 
-def in_fp32(layer: torch.nn.Module, x: torch.Tensor) -> object:
-    with torch.autocast("cuda", enabled=False):
-        return type(layer).forward(layer, x.float())
-
-
 def fine_tune(dtype: torch.dtype, fixed: bool = False) -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
@@ -31,9 +24,8 @@ def fine_tune(dtype: torch.dtype, fixed: bool = False) -> None:
     ).to("cuda")
     batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
     model = AutoModelForSeq2SeqLM.from_pretrained(NAME).cuda().train()
-    for name, module in model.named_modules():
-        if fixed and name.endswith("DenseReluDense.wo"):
-            module.forward = functools.partial(in_fp32, module)
+    if fixed:
+        amp_regress.keep_in_fp32(model, "*.DenseReluDense.wo")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     scaler = torch.GradScaler(init_scale=1024, enabled=dtype == torch.float16)
 

@@ -69,5 +69,4 @@ def make_step(
 
 def build() -> tuple[DeliveryTime, torch.optim.Optimizer, GradScaler]:
     model = DeliveryTime().cuda()
-    # The lines that explain suggests go here.
     return model, torch.optim.AdamW(model.parameters(), lr=2e-3), GradScaler()

@@ -1,4 +1,4 @@
-"""python explain_failure.py RECORDING. It also writes explain.json."""
+"""python explain_failure.py RECORDING. It also writes explain.json and fix.patch."""
 
 import sys
 

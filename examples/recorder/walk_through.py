@@ -5,10 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
-
-PLACE_OF_FIX = "    # The lines that explain suggests go here.\n"
 
 
 def run(folder: Path, *arguments: str, status: int = 0) -> None:
@@ -27,10 +24,8 @@ def main(folder: Path, seed: str) -> None:
     run(folder, "-m", "pytest", "-q", "--amp-explain=off", status=1)
 
     fix = json.loads((folder / "explain.json").read_text())["fixes"][0]
-    print(f"\nPasting the first fix into delivery.py: {fix['change']}")
-    source = folder / "delivery.py"
-    lines = textwrap.indent(fix["pytorch"] + "\n", "    ")
-    source.write_text(source.read_text().replace(PLACE_OF_FIX, lines))
+    print(f"\nThe first fix: {fix['change']}\n$ git apply fix.patch", flush=True)
+    subprocess.run(["git", "apply", "fix.patch"], cwd=folder, check=True)
     run(folder, "-m", "pytest", "-q")
     run(folder, "train.py", ".", "--steps", "1000")
 

@@ -9,6 +9,7 @@
 #include "harness/diagnosis/causes/compiled_code.h"
 #include "harness/diagnosis/causes/torch_messages.h"
 #include "harness/diagnosis/fixes/fix_search.h"
+#include "harness/diagnosis/fixes/verification.h"
 #include "harness/io/input_error.h"
 
 namespace amp_regress {
@@ -40,6 +41,35 @@ void judge_replay(const TrainingLoop& loop, const Evidence& evidence, Explanatio
       has_failed && !evidence.trace.error ? " This one came on later batches." : ""));
 }
 
+void take_over(const Diagnosis& diagnosis, const Evidence& evidence, Explanation& explanation) {
+  explanation.first_fault = diagnosis.fault ? diagnosis.fault : evidence.nonfinite;
+  explanation.cause = diagnosis.cause;
+  explanation.reason = diagnosis.reason;
+  explanation.reason_is_finding = diagnosis.is_first_finding;
+}
+
+void add_fixes(const Evidence& evidence, const Diagnosis& diagnosis, Trials& trials,
+               const ExplainOptions& options, Explanation& explanation) {
+  options.on_known(explanation);
+  settle_length(evidence, trials);
+  explanation.searched_for_fixes = true;
+  FixesTried tried = search_for_fixes(evidence, diagnosis, trials, [&](const Fix& fix) {
+    explanation.fixes.push_back(fix);
+    options.on_known(explanation);
+  });
+  explanation.fixes = std::move(tried.fixes);
+  explanation.upstream = std::move(tried.upstream);
+  explanation.tried_in_vain = std::move(tried.in_vain);
+  if (tried.stopped_early) {
+    explanation.notes.emplace_back(
+        "the search ended at its first cure, because each trial of this model takes long.");
+  }
+  if (explanation.fixes.empty() && needs_no_control(evidence, trials)) {
+    trials.control_run();
+    take_over(diagnose(evidence, trials), evidence, explanation);
+  }
+}
+
 Explanation with_reruns(const Evidence& evidence, Trials& trials, const ExplainOptions& options,
                         Instant start) {
   Explanation explanation = without_reruns(trials.loop(), evidence);
@@ -47,29 +77,14 @@ Explanation with_reruns(const Evidence& evidence, Trials& trials, const ExplainO
   options.on_known(explanation);
 
   const Diagnosis diagnosis = with_compiler_blamed(diagnose(evidence, trials), evidence, trials);
-  explanation.first_fault = diagnosis.fault ? diagnosis.fault : evidence.nonfinite;
-  explanation.cause = diagnosis.cause;
-  explanation.reason = diagnosis.reason;
-  explanation.reason_is_finding = diagnosis.is_first_finding;
-  if (trials.loop().run_whole && diagnosis.cause == Cause::lost_precision && !diagnosis.fault) {
-    explanation.notes.emplace_back("only the first step was compared with fp32 op by op.");
-  }
+  take_over(diagnosis, evidence, explanation);
   // The reruns can tell that backing off will not help.
   if (diagnosis.cause != Cause::scaler_backing_off) explanation.backing_off_at.reset();
   if (diagnosis.fault) options.on_progress("first fault at " + describe(diagnosis.fault->site));
   const bool is_bug = diagnosis.cause == Cause::exception && trials.control_error();
   if (diagnosis.cause != Cause::none && diagnosis.cause != Cause::scaler_backing_off && !is_bug &&
       options.search_for_fixes) {
-    options.on_known(explanation);
-    explanation.searched_for_fixes = true;
-    FixesTried tried = search_for_fixes(evidence, diagnosis, trials, [&](const Fix& fix) {
-      explanation.fixes.push_back(fix);
-      // Unless the search goes on, the whole answer follows at once.
-      if (explanation.fixes.size() == 1) {
-        trials.before_next_run([&] { options.on_known(explanation); });
-      }
-    });
-    explanation.tried_in_vain = std::move(tried.in_vain);
+    add_fixes(evidence, diagnosis, trials, options, explanation);
   }
   if (const auto& error = trials.control_error(); error && error != evidence.trace.error) {
     explanation.notes.push_back(
@@ -88,6 +103,7 @@ Explanation without_reruns(const TrainingLoop& loop, const Evidence& evidence) {
                           .precision = loop.settings.precision,
                           .outcome = evidence.outcome,
                           .steps = static_cast<int>(evidence.trace.steps.size()),
+                          .is_training = loop.is_training,
                           .first_fault = evidence.nonfinite,
                           .allowed = evidence.allowed,
                           .findings = evidence.findings,

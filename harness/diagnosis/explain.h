@@ -14,7 +14,7 @@ struct ExplainOptions {
   bool search_for_fixes = true;
   /// Called as each trial starts, with a few words on it.
   std::function<void(const std::string&)> on_progress = [](const std::string&) {};
-  /// Called ahead of the long reruns: with the place, the cause, and then the first fix.
+  /// Called ahead of the long reruns: with the place, the cause, and then each fix.
   std::function<void(const Explanation&)> on_known = [](const Explanation&) {};
 };
 

@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cctype>
+#include <span>
 
 #include "harness/diagnosis/judgement.h"
 #include "harness/io/names.h"
@@ -14,7 +16,7 @@
 namespace amp_regress {
 namespace {
 
-std::string steps_text(int steps) { return fmt::format("{} step{}", steps, steps == 1 ? "" : "s"); }
+constexpr std::size_t failures_shown = 5;
 
 std::string heading_text(const Explanation& explanation) {
   std::string words = judge(explanation).headline;
@@ -25,21 +27,24 @@ std::string heading_text(const Explanation& explanation) {
 std::string fixes_text(const Explanation& explanation, bool in_detail) {
   if (!explanation.searched_for_fixes) return "";
   const std::vector<Fix>& fixes = explanation.fixes;
-  std::string text =
-      fixes.empty()
-          ? "No fix was found.\n"
-          : fmt::format("Fixes, cheapest first. Each was rerun, and stayed healthy for {}.\n",
-                        steps_text(fixes[0].verified_steps));
+  std::string text = fixes.empty() ? "No fix was found.\n" : "Fixes, cheapest first:\n";
   int number = 0;
   for (const Fix& fix : fixes) {
-    text += wrapped(fmt::format("{}. {}", ++number, fix.change), 2, 3);
-    for (const std::string& line : split(fix.pytorch, '\n')) {
-      if (!line.empty()) text += "       " + line + '\n';
-    }
+    text += describe(fix, fmt::format("{}. ", ++number));
+  }
+  if (explanation.upstream) {
+    text += "For a report to the library's maintainers:\n" + describe(*explanation.upstream, "");
   }
   if (const auto& tried = explanation.tried_in_vain;
       !tried.empty() && (in_detail || fixes.empty())) {
-    text += wrapped(fmt::format("These did not help: {}.", fmt::join(tried, "; ")), 2, 2);
+    const std::size_t shown = in_detail ? tried.size() : std::min(tried.size(), failures_shown);
+    text += "These did not help:\n";
+    for (const std::string& each : std::span(tried).first(shown))
+      text += wrapped("- " + each, 2, 2);
+    if (shown < tried.size()) {
+      text +=
+          fmt::format("  ... and {} more; -v or details() shows them all.\n", tried.size() - shown);
+    }
   }
   return text;
 }

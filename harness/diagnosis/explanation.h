@@ -49,7 +49,8 @@ struct Explanation {
   std::string reason;              ///< The cause in a sentence or two, with its evidence.
   bool reason_is_finding = false;  ///< It has the words of the first, which stands above it.
   bool searched_for_fixes = false;
-  std::vector<Fix> fixes;  ///< Cheapest first.
+  std::vector<Fix> fixes;       ///< Cheapest first.
+  std::optional<Fix> upstream;  ///< Its patch is to the library that holds the fault.
   std::vector<std::string> tried_in_vain;
   Headroom headroom;
   Measured measured;  ///< Its gaps count among `not_checked`.

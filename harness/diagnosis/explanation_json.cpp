@@ -65,20 +65,6 @@ Json json_of(const Period& period) {
           {"backward_bits", bits(period.backward_bits)}};
 }
 
-Json json_of(const Fix& fix) {
-  return {{"change", fix.change},
-          {"outcome", name_of(Outcome::healthy)},
-          {"kind", fix.kind},
-          {"remedy", fix.remedy.empty() ? Json() : Json(fix.remedy)},
-          {"verified_steps", fix.verified_steps},
-          {"pytorch", fix.pytorch},
-          {"file", text_or_null(fix.file)},
-          {"line", fix.line == 0 ? Json() : Json(fix.line)},
-          {"modules", fix.modules},
-          {"multiply_add_share", json_or_null(fix.multiply_add_share)},
-          {"loss_scales", fix.loss_scales}};
-}
-
 Json json_of(const Effect& effect) {
   return {{"on", name_of(effect.on)},
           {"error", json_number(effect.error)},
@@ -113,11 +99,34 @@ Json json_of(const LossComparison& losses) {
           {"sound_runs", losses.sound_runs}};
 }
 
+Json json_of(const Fix& fix);
+
 template <typename T>
 Json array_of(const std::vector<T>& values) {
   Json array = Json::array();
   for (const T& value : values) array.push_back(json_of(value));
   return array;
+}
+
+Json json_of(const Fix& fix) {
+  return {{"change", fix.change},
+          {"outcome", name_of(Outcome::healthy)},
+          {"kind", fix.kind},
+          {"remedy", text_or_null(fix.remedy)},
+          {"patch", text_or_null(fix.patch)},
+          {"command", text_or_null(fix.command)},
+          {"pytorch", fix.pytorch},
+          {"is_intercepted", fix.is_intercepted},
+          {"verified_steps", fix.verified_steps},
+          {"result", text_or_null(fix.result)},
+          {"error_before", json_or_null(fix.error_before)},
+          {"error_after", json_or_null(fix.error_after)},
+          {"remaining", array_of(fix.remaining)},
+          {"file", text_or_null(fix.file)},
+          {"line", fix.line == 0 ? Json() : Json(fix.line)},
+          {"modules", fix.modules},
+          {"multiply_add_share", json_or_null(fix.multiply_add_share)},
+          {"loss_scales", fix.loss_scales}};
 }
 
 Json json_of(const Fault& fault) {
@@ -160,6 +169,7 @@ std::string explanation_json(const Explanation& explanation) {
        {"cause", has_cause ? Json(name_of(explanation.cause)) : Json()},
        {"reason", has_cause ? Json(explanation.reason) : Json()},
        {"fixes", array_of(explanation.fixes)},
+       {"upstream", explanation.upstream ? json_of(*explanation.upstream) : Json()},
        {"tried_in_vain", explanation.tried_in_vain},
        {"headroom",
         {{"closest", array_of(headroom.closest)},

@@ -53,21 +53,26 @@ std::vector<Passage> what_was_found(const Explanation& explanation, const LinesO
   return passages;
 }
 
-Passage passage_of(const Fix& fix, const std::string& lead, bool /*is_training*/) {
-  return {.title = lead + fix.change, .code = fix.pytorch};
+Passage passage_of(const Fix& fix, const std::string& lead) {
+  Passage passage{.title = lead + fix.change, .paragraphs = {evidence_for(fix)}};
+  passage.code = fix.command.empty() ? fix.pytorch : fix.command;
+  passage.patch = fix.patch;
+  return passage;
 }
 
 std::vector<Passage> fixes_of(const Explanation& explanation) {
   std::vector<Passage> passages;
   for (const Fix& fix : explanation.fixes) {
     const std::string number = fmt::format("{}. ", passages.size() + 1);
-    passages.push_back(
-        passage_of(fix, explanation.fixes.size() > 1 ? number : "", explanation.is_training));
+    passages.push_back(passage_of(fix, explanation.fixes.size() > 1 ? number : ""));
   }
   if (explanation.searched_for_fixes && passages.empty()) {
     passages.push_back({.title = "No fix was found. These did not help:",
                         .paragraphs = explanation.tried_in_vain});
     if (explanation.tried_in_vain.empty()) passages[0].title = "No fix was found.";
+  }
+  if (const auto& fix = explanation.upstream) {
+    passages.push_back(passage_of(*fix, "For the library's maintainers: "));
   }
   return passages;
 }

@@ -17,6 +17,8 @@ struct Gpu {
   int index = 0;                     ///< A real GPU's CUDA device number.
 
   [[nodiscard]] bool emulated() const { return profile != nullptr; }
+  /// On its Tensor Cores. An older card runs bf16 slowly, and libraries refuse it there.
+  [[nodiscard]] bool has_bf16() const { return capability.major >= 8 || id == "cpu"; }
   [[nodiscard]] bool has_tf32() const { return capability.major >= 8; }
   [[nodiscard]] bool has_fp8() const { return capability >= Capability{8, 9}; }
 };

@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from amp_regress._emulation.context import emulated_gpus as emulated_gpus
     from amp_regress._errors import UnemulatedOpWarning as UnemulatedOpWarning
     from amp_regress._errors import UnsupportedError as UnsupportedError
+    from amp_regress._keep_in_fp32 import keep_in_fp32 as keep_in_fp32
     from amp_regress._observe.watch import Watch as Watch
     from amp_regress._observe.watch import watch as watch
     from amp_regress._recording.files import RecordingError as RecordingError
@@ -102,6 +103,7 @@ _MODULES = {
     "emulate": "_emulation.context",
     "emulated_gpus": "_emulation.context",
     "explain": "_checks.explain",
+    "keep_in_fp32": "_keep_in_fp32",
     "watch": "_observe.watch",
 }
 __all__ = sorted(name for name in _MODULES if name != "__version__")

@@ -15,6 +15,7 @@
 #include "harness/diagnosis/causes/torch_messages.h"
 #include "harness/diagnosis/explain.h"
 #include "harness/diagnosis/explanation_page.h"
+#include "harness/diagnosis/fixes/verification.h"
 #include "harness/diagnosis/judgement.h"
 #include "harness/diagnosis/watch/observations.h"
 #include "harness/io/printable.h"
@@ -161,11 +162,18 @@ void define_findings(py::module_& module) {
       .def_readonly("kind", &Fix::kind)
       .def_readwrite("change", &Fix::change)
       .def_readwrite("pytorch", &Fix::pytorch)
-      .def_readwrite("file", &Fix::file)
-      .def_readwrite("line", &Fix::line)
+      .def_readonly("file", &Fix::file)
+      .def_readonly("line", &Fix::line)
       .def_readonly("remedy", &Fix::remedy)
+      .def_readonly("patch", &Fix::patch)
+      .def_readonly("command", &Fix::command)
+      .def_readonly("is_intercepted", &Fix::is_intercepted)
+      .def_readonly("result", &Fix::result)
+      .def_readonly("error_before", &Fix::error_before)
+      .def_readonly("error_after", &Fix::error_after)
+      .def_readonly("remaining", &Fix::remaining)
       .def_readonly("verified_steps", &Fix::verified_steps)
-      .def_readwrite("modules", &Fix::modules)
+      .def_readonly("modules", &Fix::modules)
       .def_readonly("multiply_add_share", &Fix::multiply_add_share)
       .def_readonly("loss_scales", &Fix::loss_scales)
       .def("__repr__", [](const Fix& fix) { return "<Fix: " + fix.change + ">"; });
@@ -201,6 +209,7 @@ void define_findings(py::module_& module) {
       .def_property(
           "fixes", [](const Explanation& one) { return one.fixes; },
           [](Explanation& one, std::vector<Fix> fixes) { one.fixes = std::move(fixes); })
+      .def_readonly("upstream", &Explanation::upstream)
       .def("summary", [](const Explanation& one, bool all) { return summarize(one, all); })
       .def("details", &describe_in_detail)
       .def("page_html",
@@ -254,8 +263,8 @@ class PythonRun final : public Run {
 py::tuple python_settings(const Settings& settings) {
   return py::make_tuple(Gpu(settings.gpu), name_of(settings.precision), name_of(settings.scaler),
                         settings.loss_scale, py::tuple(py::cast(settings.fp32_modules)),
-                        settings.remedy, py::tuple(py::cast(settings.fp32_lines)),
-                        settings.weights_seed, py::tuple(py::cast(settings.bf16_modules)));
+                        settings.remedy, settings.patch, settings.weights_seed,
+                        py::tuple(py::cast(settings.bf16_modules)));
 }
 
 // `cell` gives the precision and the scaler.
@@ -277,6 +286,24 @@ ExplainOptions explain_options(bool search, const py::function& progress,
           .on_known = [&on_known](const Explanation& so_far) { on_known(Explanation(so_far)); }};
 }
 
+void define_patches(py::module_& module) {
+  with_site(py::class_<Wish>(module, "Wish"))
+      .def(py::init([](std::string kind) { return Wish{.kind = std::move(kind)}; }))
+      .def_readonly("kind", &Wish::kind)
+      .def_readonly("remedy", &Wish::remedy)
+      .def_property_readonly("cause", name_in(&Wish::cause))
+      .def_readonly("base", &Wish::base)
+      .def_readonly("problem", &Wish::problem)
+      .def_property_readonly("made_at", [](const Wish& one) { return python_line(one.made_at); })
+      .def_readonly("in_library", &Wish::in_library)
+      .def_readonly("modules", &Wish::modules)
+      .def_readonly("loss_scale", &Wish::loss_scale);
+  using Text = std::string;
+  py::class_<Patch>(module, "Patch")
+      .def(py::init<int, Text, Text, Text, Text, Text, int>())
+      .def_readonly("id", &Patch::id);
+}
+
 void define_loops(py::module_& module) {
   py::class_<TrainingLoop>(module, "TrainingLoop")
       .def(py::init(&new_loop))
@@ -284,7 +311,15 @@ void define_loops(py::module_& module) {
       .def_readwrite("first_step", &TrainingLoop::first_step)
       .def_readwrite("has_16_bit_weights", &TrainingLoop::has_16_bit_weights)
       .def_readwrite("casts_by_hand", &TrainingLoop::casts_by_hand)
-      .def_readwrite("modules_with_other_inputs", &TrainingLoop::modules_with_other_inputs)
+      .def_readwrite("most_steps", &TrainingLoop::most_steps)
+      .def_readwrite("is_training", &TrainingLoop::is_training)
+      .def("steps_to_verify", &steps_to_verify)
+      .def("set_proposer",
+           [](TrainingLoop& loop, const py::function& propose) {
+             loop.propose = [propose](const Wish& wish) {
+               return propose(Wish(wish)).cast<std::vector<Patch>>();
+             };
+           })
       .def_readwrite("watch_options", &TrainingLoop::watch_options)
       .def("set_recorded_failure",
            [](TrainingLoop& loop, std::string text, int steps) {
@@ -324,11 +359,16 @@ void define_loops(py::module_& module) {
       .def(py::init(&trial_of), py::arg("trace"), py::arg("watch") = py::none())
       .def("add_findings_of",
            [](Trial& one, const Trial& other) {
-             one.findings.insert(one.findings.end(), other.findings.begin(), other.findings.end());
+             for (const Finding& finding : other.findings) {
+               const auto is_same = [&](const Finding& known) {
+                 return identity_of(known) == identity_of(finding);
+               };
+               if (std::ranges::none_of(one.findings, is_same)) one.findings.push_back(finding);
+             }
            })
       .def_property_readonly("has_findings", [](const Trial& one) { return !one.findings.empty(); })
       .def(pickling::pickled<Trial>())
-      .def_readonly("has_fault", &Trial::has_fault)
+      .def_property_readonly("has_fault", [](const Trial& one) { return one.fault.has_value(); })
       .def_readonly("trace", &Trial::trace)
       .def_readonly("broke_down", &Trial::broke_down);
   py::class_<Evidence>(module, "Evidence")
@@ -342,6 +382,7 @@ void define_loops(py::module_& module) {
 
 void define_diagnosis(py::module_& module) {
   define_findings(module);
+  define_patches(module);
   define_loops(module);
   module.def("torch_messages_in", [](const std::string& text) {
     std::map<std::string_view, bool> found;
@@ -349,6 +390,7 @@ void define_diagnosis(py::module_& module) {
     return found;
   });
   module.def("read_python_frames", &read_python_frames);
+  module.def("visit_frames", &visit_frames);
   py::class_<WatchOptions>(module, "WatchOptions")
       .def(py::init([](const std::vector<std::string>& allow, bool names_models,
                        std::optional<int> rank, bool defers_cpu, bool reads_once_a_step) {

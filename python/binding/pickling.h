@@ -37,7 +37,6 @@ AMP_REGRESS_MEMBERS(ModuleError, path, gradient_error)
 AMP_REGRESS_MEMBERS(ModuleOutput, path, error)
 AMP_REGRESS_MEMBERS(Measured, gradient_error, output_error, format, is_ordinary, modules, outputs,
                     gaps, worst_rounding)
-AMP_REGRESS_MEMBERS(FindingMark, identity, line)
 AMP_REGRESS_MEMBERS(Margin, site, dtype, largest, bits)
 AMP_REGRESS_MEMBERS(Period, first_step, steps, forward_bits, backward_bits)
 AMP_REGRESS_MEMBERS(ModuleMargin, path, is_backward, is_fp16, bits)
@@ -48,7 +47,7 @@ AMP_REGRESS_MEMBERS(StepRecord, loss, grad_norm, grad_max, module_norms, loss_sc
                     changed_weights, digest, measure)
 AMP_REGRESS_MEMBERS(Trace, id, settings, environment, numerics_revision, modules, steps, error,
                     unemulated_ops, state_digest, measure)
-AMP_REGRESS_MEMBERS(Trial, trace, broke_down, has_fault, modules, findings)
+AMP_REGRESS_MEMBERS(Trial, trace, broke_down, fault, modules, findings, measured)
 AMP_REGRESS_MEMBERS(Evidence, trace, outcome, headroom, measured, modules, findings,
                     allowed_findings, losses, nonfinite_state, nonfinite, allowed, unfit_number,
                     skipped_overflow, flush, early_change, parameter_sizes, schedule_lead,

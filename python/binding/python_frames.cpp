@@ -2,7 +2,9 @@
 
 #include <frameobject.h>
 
+#include <bit>
 #include <cstdint>
+#include <map>
 #include <set>
 #include <string_view>
 #include <unordered_map>
@@ -27,6 +29,8 @@ struct KnownFiles {
   std::set<std::string> names;
   /// By the string object that all code of one file shares, which is kept alive.
   std::unordered_map<PyObject*, SourceFile> files;
+  py::object visit;
+  std::map<std::pair<const char*, int>, unsigned> sightings;
 };
 
 KnownFiles& known_files() {
@@ -49,6 +53,13 @@ SourceFile file_of(PyFrameObject* frame) {
                                                                    : Owner::hidden};
 }
 
+void note_sighting(const SourceLine& line, const py::object& frame) {
+  KnownFiles& known = known_files();
+  if (known.visit && std::has_single_bit(++known.sightings[{line.file.data(), line.line}])) {
+    known.visit(frame);
+  }
+}
+
 CallSite current_call_site() {
   const py::gil_scoped_acquire gil;
   CallSite site;
@@ -60,6 +71,7 @@ CallSite current_call_site() {
     if (is_first || owner == Owner::user) {
       (is_first ? site.source : site.caller) = SourceLine{file, PyFrame_GetLineNumber(frame)};
     }
+    if (is_first) note_sighting(site.source, held);
     // The line of the user's own kernel goes with the line that launched it.
     if (owner == Owner::user && !(is_first && KernelBody::current().is_running)) break;
     held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
@@ -81,6 +93,11 @@ std::string text_of_line(const SourceLine& source) {
 void read_python_frames(const py::function& owner_of) {
   known_files().owner_of = owner_of;
   source_reader() = {.current = current_call_site, .text_of = text_of_line};
+}
+
+void visit_frames(const py::object& visit) {
+  known_files().visit = visit.is_none() ? py::object() : visit;
+  known_files().sightings.clear();
 }
 
 SourceLine lasting_line(const std::string& file, int line) {

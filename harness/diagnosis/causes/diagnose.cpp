@@ -108,7 +108,7 @@ MaybeDiagnosis scaled_twice(const Evidence& evidence, Trials& trials) {
                    evidence.nonfinite};
 }
 
-bool has_fault(const Trial* trial) { return trial != nullptr && trial->has_fault; }
+bool has_fault(const Trial* trial) { return trial != nullptr && trial->fault; }
 
 // Up to its first number, which may be a step or a value.
 bool throws_the_same(const Trace& a, const Trace& b) {
@@ -119,7 +119,8 @@ bool throws_the_same(const Trace& a, const Trace& b) {
 }
 
 MaybeDiagnosis fails_in_fp32(const Evidence& evidence, Trials& trials) {
-  const auto* const control = trials.run(trials.control_settings(), trials.loop().steps);
+  if (needs_no_control(evidence, trials)) return std::nullopt;
+  const Trial* const control = trials.control_run();
   if (control == nullptr || trials.control() != nullptr) return std::nullopt;
   // A control that throws proves nothing, unless that is how the loop reacts to a NaN.
   const bool reacts_to_nan =
@@ -260,7 +261,7 @@ std::string singularity_in(const Fault& fault) {
 MaybeDiagnosis threw(const Evidence& evidence, Trials& trials) {
   const auto& error = evidence.trace.error;
   if (!error || (evidence.nonfinite && !evidence.nonfinite->swallowed_by)) return std::nullopt;
-  const Trial* const control = trials.run(trials.control_settings(), trials.loop().steps);
+  const Trial* const control = trials.control_run();
   const bool is_anywhere = control != nullptr && throws_the_same(control->trace, evidence.trace);
   return Diagnosis{
       Cause::exception,
@@ -288,6 +289,18 @@ MaybeDiagnosis nonfinite_result(const Evidence& evidence, Trials& trials) {
     if (MaybeDiagnosis found = overflowing_partial_sum(fault, evidence, trials)) return found;
   }
   return overflow_diagnosis(fault);
+}
+
+// Such as x / 0 after a model's last call, in code that samples from it.
+MaybeDiagnosis hidden_singularity(const Evidence& evidence, Trials& trials) {
+  if (MaybeDiagnosis found = nonfinite_beforehand(evidence, trials)) return found;
+  if (!has_fault(trials.run_watched(trials.control_settings(), trials.loop().steps))) {
+    return nonfinite_result(evidence, trials);
+  }
+  return Diagnosis{
+      Cause::fails_in_fp32_too,
+      "fp32 makes a value that is not finite too, so mixed precision is not the cause.",
+      evidence.nonfinite};
 }
 
 MaybeDiagnosis changed_while_scaled(const Evidence& evidence, Trials& trials) {
@@ -408,12 +421,29 @@ MaybeDiagnosis lost_precision(const Evidence& evidence, Trials& trials) {
 
 }  // namespace
 
+bool needs_no_control(const Evidence& evidence, const Trials& trials) {
+  const auto& fault = evidence.nonfinite;
+  if (!trials.loop().most_steps || trials.has_run_control() || !fault) return false;
+  const bool fits_fp32 = fault->site.phase == Phase::forward && fault->result.dtype == "fp16" &&
+                         fault->kind != FaultKind::undefined && fault->reference &&
+                         std::isfinite(*fault->reference);
+  // Training that explodes leaves fp16's range first, and fp32's only some steps later.
+  const auto& steps = evidence.trace.steps;
+  const auto has_risen = [&](const StepRecord& step) {
+    return std::isfinite(step.loss) && step.loss - steps[0].loss > std::abs(steps[0].loss);
+  };
+  return fits_fp32 && std::ranges::none_of(steps, has_risen);
+}
+
 Diagnosis diagnose(const Evidence& evidence, Trials& trials) {
   if (evidence.outcome == Outcome::healthy) {
     const auto& fault = evidence.nonfinite;
     const bool overflowed =
         fault && fault->site.phase != Phase::backward &&
         (fault->kind == FaultKind::overflow || fault->kind == FaultKind::running_sum);
+    if (fault && fault->site.phase != Phase::backward && !overflowed) {
+      if (MaybeDiagnosis found = hidden_singularity(evidence, trials)) return *found;
+    }
     if (!overflowed) return first_finding(evidence, trials).value_or(Diagnosis{});
     if (MaybeDiagnosis found = nonfinite_in_fp8(evidence, trials)) return *found;
     return poisoned_buffers(evidence, trials).value_or(overflow_diagnosis(*fault));

@@ -15,6 +15,10 @@ struct Diagnosis {
   bool is_first_finding = false;
 };
 
+/// Whether the first run has shown that fp32 holds the value at fault, and the control has been
+/// spared so far.
+bool needs_no_control(const Evidence& evidence, const Trials& trials);
+
 /// Weighs the evidence, and settles what it leaves open by rerunning.
 Diagnosis diagnose(const Evidence& evidence, Trials& trials);
 

@@ -1,4 +1,4 @@
-// The PyTorch code that applies a fix.
+// The PyTorch code that goes with a fix which has no patch.
 #pragma once
 
 #include <string>

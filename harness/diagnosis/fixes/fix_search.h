@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,8 +11,10 @@
 namespace amp_regress {
 
 struct FixesTried {
-  std::vector<Fix> fixes;  ///< Cheapest first.
+  std::vector<Fix> fixes;       ///< Cheapest first.
+  std::optional<Fix> upstream;  ///< Its patch is to the library that holds the fault.
   std::vector<std::string> in_vain;
+  bool stopped_early = false;  ///< At the first whole cure, because the trials are costly.
 };
 
 using OnFix = std::function<void(const Fix&)>;

@@ -10,6 +10,8 @@
 #include <set>
 #include <utility>
 
+#include "harness/diagnosis/fixes/verification.h"
+
 namespace amp_regress {
 namespace {
 
@@ -18,7 +20,6 @@ using Paths = std::vector<std::string>;
 // Each module that might be dropped costs a run. Work is counted in forward multiply-adds, and not
 // in seconds, so that the answer does not depend on the machine's load.
 constexpr double pruning_work_limit = 3e9;
-constexpr double work_of_any_step = 1e6;
 constexpr double narrow_margin_bits = 2;
 
 bool is_within(const std::string& path, const std::string& outer) {
@@ -80,7 +81,7 @@ class ModuleTree {
 class Screen {
  public:
   Screen(const Evidence& evidence, const std::optional<Fault>& fault, Trials& trials)
-      : trials_(trials), settings_(trials.loop().settings), steps_(trials.loop().steps) {
+      : trials_(trials), settings_(trials.loop().settings), steps_(trials.whole_steps()) {
     needs_whole_run_ = !evidence.nonfinite || !fault ||
                        (evidence.outcome != Outcome::nonfinite_loss &&
                         evidence.outcome != Outcome::nonfinite_grads);
@@ -104,14 +105,15 @@ class Screen {
     return needs_whole_run_ ? trials_.cures(settings_) : trials_.survives(settings_, steps_);
   }
 
-  bool cures(const Paths& modules) {
-    if (modules.empty()) return false;
-    settings_.fp32_modules = modules;
+  bool cures(const ModuleChoice& choice) {
+    if (choice.paths.empty()) return false;
+    settings_.fp32_modules = choice.paths;
     // A run ends where it breaks down, so a short one ahead of it would save nothing.
-    if (!trials_.survives(settings_, std::max(steps_, trials_.loop().steps))) return false;
-    Settings own = trials_.loop().settings;
-    own.fp32_modules = modules;
-    return trials_.cures(own);
+    const bool is_quicker = settings_.scaler != trials_.loop().settings.scaler;
+    if (is_quicker && !trials_.survives(settings_, std::max(steps_, trials_.whole_steps()))) {
+      return false;
+    }
+    return trials_.cures(keeping_in_fp32(choice, trials_));
   }
 
  private:
@@ -125,12 +127,6 @@ class Screen {
 int bisect(int low, int high, auto passes) {
   return *std::ranges::partition_point(std::views::iota(low, high + 1),
                                        [&](int n) { return n != high && !passes(n); });
-}
-
-double work_per_step(const Evidence& evidence) {
-  double total = 0;
-  for (const ModuleWork& module : evidence.modules) total += module.multiply_adds;
-  return work_of_any_step + total / std::max(1.0, static_cast<double>(evidence.trace.steps.size()));
 }
 
 double work_in(const std::string& outer, const Evidence& evidence) {
@@ -215,20 +211,43 @@ Paths stretch_that_cures(const ModuleTree& tree, Screen& screen, const Evidence&
   };
   Paths fewest = pruned(grown(0), evidence, screen.steps(),
                         [&](const Paths& paths) { return screen.passes(paths); });
-  if (screen.cures(fewest)) return fewest;
+  if (screen.cures({fewest})) return fewest;
 
   int too_few = -1;
   int enough = 0;
-  for (; !screen.cures(grown(enough)); enough = 2 * enough + 1) {
+  for (; !screen.cures({grown(enough)}); enough = 2 * enough + 1) {
     if (enough * unit >= std::max(begin, size - end)) return {};
     too_few = enough;
   }
-  enough = bisect(too_few + 1, enough, [&](int units) { return screen.cures(grown(units)); });
+  enough = bisect(too_few + 1, enough, [&](int units) { return screen.cures({grown(units)}); });
   return pruned(grown(enough), evidence, steps,
-                [&](const Paths& paths) { return screen.cures(paths); });
+                [&](const Paths& paths) { return screen.cures({paths}); });
 }
 
 }  // namespace
+
+std::vector<std::string> patterns_for(const ModuleChoice& choice, const TrainingLoop& loop) {
+  if (choice.kind.empty()) return choice.paths;
+  if (!loop.watch_options.names_models) return {"*." + choice.kind};
+  const std::string model = choice.paths[0].substr(0, choice.paths[0].find('.') + 1);
+  Paths patterns{model + "*." + choice.kind};
+  if (std::ranges::count(choice.paths, model + choice.kind) != 0) {
+    patterns.push_back(model + choice.kind);
+  }
+  return patterns;
+}
+
+Settings keeping_in_fp32(const ModuleChoice& choice, Trials& trials) {
+  Settings own = trials.loop().settings;
+  const Wish wish{.kind = "fp32_modules", .modules = patterns_for(choice, trials.loop())};
+  // The patches differ only in where the call stands, and a wrong place raises.
+  for (const Settings& settings : trials.patched(wish, own)) {
+    const Trial* const trial = trials.whole(settings);
+    if (trial != nullptr && (!trial->trace.error || trial->fault)) return settings;
+  }
+  own.fp32_modules = choice.paths;
+  return own;
+}
 
 ModuleChoice modules_that_cure(const Evidence& evidence, const std::optional<Fault>& fault,
                                Trials& trials) {
@@ -237,23 +256,23 @@ ModuleChoice modules_that_cure(const Evidence& evidence, const std::optional<Fau
   if (fault && tree.has(fault->site.path())) {
     const std::vector<ModuleChoice> kinds = kinds_near(fault->site, evidence);
     for (const ModuleChoice& kind : kinds) {
-      if (has_another_near_overflow(kind, fault->site, evidence) && screen.cures(kind.paths)) {
+      if (has_another_near_overflow(kind, fault->site, evidence) && screen.cures(kind)) {
         return kind;
       }
     }
-    if (screen.cures({fault->site.path()})) return {.paths = {fault->site.path()}};
+    if (screen.cures({.paths = {fault->site.path()}})) return {.paths = {fault->site.path()}};
     for (const ModuleChoice& kind : kinds) {
-      if (screen.cures(kind.paths)) return kind;
+      if (screen.cures(kind)) return kind;
     }
   }
-  return {.paths = stretch_that_cures(tree, screen, evidence, trials.loop().steps)};
+  return {.paths = stretch_that_cures(tree, screen, evidence, trials.whole_steps())};
 }
 
 std::optional<double> multiply_add_share(const std::vector<std::string>& chosen,
-                                         const Evidence& evidence, Trials& trials) {
-  Settings settings = trials.loop().settings;
-  settings.fp32_modules = chosen;
-  const Trial* const trial = trials.run_watched(settings, 1);
+                                         const Settings& settings, const Evidence& evidence,
+                                         Trials& trials) {
+  const Trial* const trial =
+      trials.loop().propose ? trials.whole(settings) : trials.run_watched(settings, 1);
   if (trial == nullptr) return std::nullopt;
 
   std::set<std::string> were_low;

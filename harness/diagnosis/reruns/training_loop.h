@@ -4,11 +4,11 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "harness/diagnosis/observed/site_tracker.h"
+#include "harness/diagnosis/reruns/patch.h"
 #include "harness/diagnosis/watch/watch.h"
 #include "harness/gpu/gpu.h"
 #include "harness/trace/cell_name.h"
@@ -31,9 +31,7 @@ struct Settings {
   std::string remedy;  ///< One of `TrainingLoop::remedies`, or empty.
   /// The run that the others are measured against: fp32 without a scaler, or any workaround.
   bool is_control = false;
-  /// Each is "FILE:LINE". Its calls run with autocast off, and with fp32 for every 16-bit tensor
-  /// and dtype that they are given.
-  std::vector<std::string> fp32_lines;
+  int patch = 0;  ///< Unless it is 0, the loop runs with the text of this one of its patches.
   /// Unless it is 0, the trained weights each start up to one bf16 rounding away, by this seed.
   int weights_seed = 0;
   /// In an fp8 run: each multiplies in bf16 instead, forward and backward.
@@ -63,11 +61,12 @@ class Run {
 
 /// What came of one run.
 struct Trial {
-  Trace trace;              ///< It ends where it broke down.
-  bool broke_down = false;  ///< By its trace, or by a fault if it was watched.
-  bool has_fault = false;   ///< This and the rest are only known if it was watched.
+  Trace trace;                 ///< It ends where it broke down.
+  bool broke_down = false;     ///< By its trace, or by a fault if it was watched.
+  std::optional<Fault> fault;  ///< This and the rest are only known if it was watched.
   std::vector<ModuleWork> modules;
-  std::vector<FindingMark> findings;
+  std::vector<Finding> findings;
+  Measured measured;
 };
 
 /// A change to the loop itself that its author offers as a possible fix.
@@ -88,14 +87,16 @@ struct TrainingLoop {
   std::string id;  ///< For the heading, and for explain.json.
   Settings settings;
   int steps = 0;  ///< To train in each run.
+  /// If it is set, nobody has asked for `steps`, and a fix is tried for as long as the failure
+  /// needs, up to this.
+  std::optional<int> most_steps;
+  bool is_training = true;  ///< Else each step is a forward pass.
   /// The number of the first step, where a run starts from a checkpoint or a recording.
   int first_step = 0;
   std::optional<RecordedFailure> recorded_failure;
   std::vector<Remedy> remedies;
-  /// These three shape the lines of a fix.
   bool has_16_bit_weights = false;
-  bool casts_by_hand = false;                       ///< It computes in 16 bits without autocast.
-  std::set<std::string> modules_with_other_inputs;  ///< Than one floating-point tensor.
+  bool casts_by_hand = false;  ///< It computes in 16 bits without autocast.
   Divergence divergence;
   bool measures_divergence = false;  ///< Against other sound runs, and not by that bound.
   WatchOptions watch_options;
@@ -103,6 +104,8 @@ struct TrainingLoop {
   std::function<std::unique_ptr<Run>(const Settings&)> new_run;
   /// In place of `new_run`, for a script, which runs in a process of its own and cannot be stepped.
   std::function<std::optional<Trial>(const Settings&, int steps, bool is_watched)> run_whole;
+  /// Patches that may do what is wished, likeliest first. Null for a loop that has no source.
+  std::function<std::vector<Patch>(const Wish&)> propose;
 };
 
 }  // namespace amp_regress

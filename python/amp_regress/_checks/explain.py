@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from torch.nn import Module
 
+from amp_regress._checks.known_so_far import KnownSoFar
+from amp_regress._checks.patch_files import remove_earlier_patches, write_patches
 from amp_regress._checks.progress import Progress
 from amp_regress._checks.reproduction import spike_reproduction
 from amp_regress._checks.user_loop import FilePath, loop_of
@@ -16,7 +18,10 @@ from amp_regress._core import Gpu, checks, diagnosis
 from amp_regress._core.diagnosis import Fault, Finding, Fix, Headroom, RaisedError
 from amp_regress._names import plain_name
 from amp_regress._observe.allow import Allow, allow_rules
+from amp_regress._observe.line_values import LineValues
 from amp_regress._observe.source_lines import raised_error
+from amp_regress._patches.program import Program
+from amp_regress._patches.proposer import Proposer
 from amp_regress._rerun.core_loop import can_take, core_loop
 from amp_regress._rerun.loop import Loop, Step
 from amp_regress._rerun.run import Run
@@ -71,6 +76,11 @@ class Explanation:
     def findings(self) -> list[Finding]:
         """Finite damage at single ops, worst first, without what `allow` has set aside."""
         return self._core.findings
+
+    @property
+    def upstream(self) -> Fix | None:
+        """For a fault in a library: a verified patch to it, to send to its maintainers."""
+        return self._core.upstream
 
     @property
     def gradient_error(self) -> float | None:
@@ -151,6 +161,10 @@ def explain(
     10,000, and other libraries' objects without a `state_dict` are not put back. What `step` writes
     to a file or a logger, it writes in every rerun.
 
+    A fix to a function that the step calls is a patch, and its rerun runs the patched function. No
+    file is written. A change to the model is a line to run on it, such as `keep_in_fp32`. For
+    anything else that is made before the step, the fix is in words, and its rerun intercepts calls.
+
     `explain(trainer)` takes Transformers' `Trainer` instead, and `explain(trainer, module, data)`
     takes Lightning's, with what `fit` would get. Without a GPU, build the trainer inside `emulate`.
 
@@ -170,7 +184,8 @@ def explain(
         recording: A folder that a `Recorder` saved, in place of `batches`. It has its own state and
             GPU.
         steps: The optimiser steps in each run. By default 20, or as many as a longer list of
-            batches holds, and no more than a `OneCycleLR` or a trainer has left.
+            batches holds, and no more than a `OneCycleLR` or a trainer has left. Unless you give
+            it, a fix is tried for twice as many steps as the failure took, and at least four.
         gpu: The GPU to emulate. By default, the model's own or the one being emulated, else "a100".
         loss_scale: A fixed factor by which `step` multiplies its loss without a GradScaler.
         max_divergence: How far the final loss may lie from fp32's, as a share of it. "auto"
@@ -179,7 +194,7 @@ def explain(
         search: False stops at the cause, and tries no fixes.
         progress: Whether to name each trial on standard error, or a function to call with its name.
             By default that is on a terminal, and elsewhere a long search says what it has found.
-        out: A folder for explain.json and report.html.
+        out: A folder for explain.json and report.html, and for `fix.patch` if a fix has a patch.
 
     Examples:
         >>> print(amp_regress.explain(model, step, too_large, gpu="t4"))
@@ -187,7 +202,7 @@ def explain(
         ...
         Why: The result is too large for fp16...
         ...
-        Fixes, cheapest first. Each was rerun, and stayed healthy for 20 steps.
+        Fixes, cheapest first:
         ...
     """
     divergence = divergence_bound(max_divergence)
@@ -199,8 +214,10 @@ def explain(
         name = plain_name(type(loop.model).__name__)
         answer = explain_loop(loop, name, loop.as_written, divergence, search, rules, shown)
     if out is not None:
+        remove_earlier_patches(Path(out))
         checks.write_file(str(Path(out, "explain.json")), answer.to_json())
         checks.write_file(str(Path(out, "report.html")), answer.to_html())
+        write_patches(Path(out), answer.fixes, answer.upstream)
     return answer
 
 
@@ -216,30 +233,51 @@ def explain_loop(
     runs: list[Run] = []  # Only the first, which has the loop's own settings.
 
     def new_run(*fields: Any) -> Run | None:
-        if not can_take(Settings(*fields), loop.as_written):
+        wanted = Settings(*fields)
+        if not can_take(wanted, loop.as_written):
             return None
-        run = Run(loop, Settings(*fields))
+        values = LineValues() if search and (wanted.patch or not runs) else None
+        if values is not None:
+            proposer.note_run(wanted.patch, values)
+        try:
+            run = Run(loop, wanted, patch=proposer[wanted.patch], values=values)
+        except ValueError:  # Not every function can take new code, nor every model a cast.
+            if wanted.patch:
+                return None
+            raise
         if not runs:
             runs.append(run)
         return run
 
     loop.rewind()  # An earlier run may have changed the weights' dtype.
+    proposer = Proposer(
+        Program(
+            settings.precision,
+            loop.setup,
+            loop.has_narrow_weights,
+            loss_scale=settings.loss_scale,
+            is_as_written=settings.precision == loop.as_written.precision,
+        )
+    )
     described = core_loop(name, settings, loop.setup, loop.remedies, loop.has_narrow_weights)
     described.steps, described.first_step = loop.steps, loop.first_step
+    described.most_steps = loop.most_steps
+    described.set_proposer(proposer.propose)
     described.watch_options = diagnosis.WatchOptions(list(allow))
     described.set_divergence_bound(divergence)
     if (point := loop.resume_point) and point.is_failure:
         steps = math.ceil(len(point.batches) / loop.setup.calls_per_step)
         described.set_recorded_failure(point.failure, steps)
     progress = progress or Progress()
-    core = described.explain(new_run, search, progress.on_trial, progress.on_known)
+    known = KnownSoFar(progress.on_known)
+    core = known.or_else(lambda: described.explain(new_run, search, progress.on_trial, known.note))
     respell(core, loop.spellings)
     if runs[0].exception is not None:
         core.error = raised_error(runs[0].exception)
     if point and point.spike:
         core.reproduced, note = spike_reproduction(loop, settings)
         core.notes = [*core.notes, note]
-    core.notes = [*core.notes, *loop.notes]
+    core.notes = [*core.notes, *proposer.notes, *loop.notes]
     assert core.outcome is not None
     return Explanation(
         core.outcome,

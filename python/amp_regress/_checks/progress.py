@@ -37,9 +37,9 @@ class Progress:
 
 
 def news_in(so_far: diagnosis.Explanation) -> str | None:
-    """The latest of the place, the cause and a first fix."""
+    """The latest of the place, the cause and the fixes."""
     if so_far.fixes:
-        return f"one fix is verified. {so_far.fixes[0].change}. Looking for others."
+        return f"a fix is verified. {so_far.fixes[-1].change}."
     if so_far.cause != "none":
         return f"the cause is {so_far.cause}. {so_far.reason} Looking for a fix."
     if so_far.first_fault is not None:

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any, Literal, TypeAlias, overload
 
 from torch import Tensor
@@ -190,10 +191,10 @@ class Headroom:
         """A line on the op that is closest to overflow, if that is in fp16."""
 
 class Fix:
-    """A change that made the run healthy when it was tried.
+    """A change that cured the run when it was tried. amp_regress never applies it.
 
     Examples:
-        >>> fixes = amp_regress.explain(model, step, too_large).fixes
+        >>> fixes = amp_regress.explain(model, step, too_large, steps=20).fixes
         >>> "bf16" in [fix.kind for fix in fixes], fixes[0].verified_steps
         (True, 20)
     """
@@ -204,10 +205,26 @@ class Fix:
     """
     change: str
     """The change in words."""
+    patch: str
+    """The diff that the rerun ran, which `git apply` takes in the working folder; or empty."""
+    command: str
+    """The command that the rerun ran, if it is not yours; or empty."""
     pytorch: str
-    """The lines that make it."""
+    """Lines to run on a step function's `model`, besides any patch; or empty."""
+    is_intercepted: bool
+    """Whether no text was run, and the rerun made the change by intercepting the loop's calls.
+    `pytorch` is then only a guide.
+    """
+    result: str
+    """What the rerun measured, in words."""
+    error_before: float | None
+    """How far the gradients were from fp32's, or in inference the outputs, if they were finite."""
+    error_after: float | None
+    """The same with the fix."""
+    remaining: list[Finding]
+    """The findings that it leaves."""
     file: str
-    """Where the lines go; empty if that is not known."""
+    """The file of the first change; empty if there is none."""
     line: int
     """The line in that file."""
     remedy: str
@@ -242,6 +259,7 @@ class Explanation:
     findings: list[Finding]
     reason: str
     fixes: list[Fix]
+    upstream: Fix | None
     headroom: Headroom
     measured: Measured
     unemulated_ops: list[str]
@@ -307,6 +325,26 @@ class Evidence:
     @overload
     def __init__(self, watch: Watch, trace: Trace, state: Mapping[str, Tensor], /) -> None: ...
 
+class Wish(_AtSite):
+    """As in harness/diagnosis/reruns/patch.h, and so is `Patch`."""
+
+    kind: str
+    remedy: str
+    cause: str
+    base: int
+    problem: str
+    made_at: _Line
+    in_library: bool
+    modules: list[str]
+    loss_scale: float | None
+    def __init__(self, kind: str, /) -> None: ...
+
+class Patch:
+    id: int
+    def __init__(
+        self, id: int, change: str, diff: str, command: str, setup: str, file: str, line: int, /
+    ) -> None: ...
+
 class TrainingLoop:
     """Its callbacks get the fields of `Settings`."""
 
@@ -314,9 +352,12 @@ class TrainingLoop:
     first_step: int
     has_16_bit_weights: bool
     casts_by_hand: bool
-    modules_with_other_inputs: set[str]
+    most_steps: int | None
+    is_training: bool
     watch_options: WatchOptions
     def __init__(self, cell: str, gpu: Gpu, loss_scale: float | None, /) -> None: ...
+    def set_proposer(self, propose: Callable[[Wish], list[Patch]], /) -> None: ...
+    def steps_to_verify(self, evidence: Evidence, /) -> int: ...
     def set_recorded_failure(self, text: str, steps: int, /) -> None: ...
     def set_divergence_bound(self, bound: float | None, /) -> None:
         """None, as at first, measures it."""
@@ -344,4 +385,5 @@ def printable(text: str, /) -> str: ...
 def torch_messages_in(text: str, /) -> dict[str, bool]: ...
 def describe_findings(findings: Sequence[Finding], /) -> str: ...
 def first_nonfinite_in(state: Mapping[str, Tensor], watch: Watch, /) -> Fault | None: ...
+def visit_frames(visit: Callable[[FrameType], object] | None, /) -> None: ...
 def read_python_frames(owner_of: Callable[[str], str], /) -> None: ...

@@ -45,8 +45,6 @@ class TrainingSetup:
     """Those that step an optimiser."""
     scales_twice: bool = False
     overflows_at_fixed_scale: bool = False
-    modules_with_other_inputs: set[str] = field(default_factory=set)
-    """Those that take more than one floating-point tensor, or return more without autocast."""
     checks_dtypes: dict[str, bool] = field(default_factory=dict)
     """For each other precision that was tried: whether the loop refuses that one's dtype."""
     earlier_compiled_calls: int = field(default_factory=inductor_calls)
@@ -72,6 +70,9 @@ def noting(setup: TrainingSetup, view: ModelView) -> Iterator[None]:
     """Fills in `setup` from the calls of a step function meanwhile."""
     watch = diagnosis.Watch()
     watch.name_tensors(view.state(()))
+    # Only the dtypes matter here. A watch's third step has no fp32 shadow, which doubles the work.
+    for step in range(3):
+        watch.begin_step(step)
     try:
         with Observer([SetupListener(setup, view)], FunctionSteps(), view):
             yield
@@ -86,7 +87,6 @@ class SetupListener(Listener):
 
     def __init__(self, setup: TrainingSetup, view: ModelView) -> None:
         self._setup, self._view = setup, view
-        self._called: set[str] = set()
 
     def on_autocast(self, region: torch.autocast) -> None:
         setup = self._setup
@@ -101,12 +101,6 @@ class SetupListener(Listener):
             setup.allows_tf32 = allows_tf32(any(map(is_convolution, self._view.modules.values())))
 
     def after_module(self, name: str, call: Call, output: Any) -> None:
-        if name not in self._called:
-            self._called.add(name)
-            values = (*call.args, output) if self._setup.autocast_dtype is None else call.args
-            is_plain = all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in values)
-            if call.kwargs or len(call.args) != 1 or not is_plain:
-                self._setup.modules_with_other_inputs.add(name)
         for value in () if self._setup.narrow_dtype else (*call.args, output):
             if isinstance(value, torch.Tensor) and value.dtype in NARROW_NAMES:
                 self._setup.cast_dtype = value.dtype

@@ -18,7 +18,6 @@ def core_loop(
     loop = diagnosis.TrainingLoop(settings.cell(name), settings.gpu, settings.loss_scale)
     loop.has_16_bit_weights = has_narrow_weights
     loop.casts_by_hand = setup.cast_dtype is not None
-    loop.modules_with_other_inputs = setup.modules_with_other_inputs
     for remedy in remedies:
         for cause in CAUSES_OF_REMEDY.get(remedy, ("",)):
             loop.add_remedy(remedy, *REMEDIES[remedy], cause)

@@ -20,7 +20,7 @@ from amp_regress._observe.events import Listener, Update
 from amp_regress._observe.model import ModelView, innermost
 from amp_regress._observe.observer import Observer
 from amp_regress._observe.steps import FunctionSteps
-from amp_regress._observe.training_setup import NARROW_NAMES, TrainingSetup, noting
+from amp_regress._observe.training_setup import NARROW_NAMES, SetupListener, TrainingSetup, noting
 from amp_regress._observe.watch import require_loss_scale
 from amp_regress._rerun.accelerate_state import accelerate_state
 from amp_regress._rerun.batches import Batches
@@ -119,6 +119,12 @@ class Loop:
         listed = len(self._source) if isinstance(self._source, list) else 0
         usual = max(least - 1 + DEFAULT_STEPS, listed // self.setup.calls_per_step)
         return max(least, self._asked_steps or min([usual, *self._scheduled_steps]))
+
+    @property
+    def most_steps(self) -> int | None:
+        """For the trial of a fix. None if the user has asked for `steps`."""
+        most = min([2 * self.steps, *self._scheduled_steps])
+        return None if self._asked_steps else max(self.steps, most)
 
     @property
     def as_written(self) -> Settings:
@@ -252,7 +258,8 @@ class Loop:
     def _calls_to_update(self, calls: Iterator[tuple[Any, ...]]) -> int:
         """0 if the step fails on the way: a loop may leave out the update for that reason."""
         later = TrainingSetup()
-        with noting(later, self.view), contextlib.suppress(Exception):
+        observer = Observer([SetupListener(later, self.view)], FunctionSteps(), self.view)
+        with observer, contextlib.suppress(Exception):
             for count, arguments in enumerate(itertools.islice(calls, MOST_CALLS_PER_STEP), 1):
                 loss = loss_in(self.step(*arguments))
                 if later.updated:

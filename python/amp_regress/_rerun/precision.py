@@ -1,13 +1,13 @@
 """Runs a loop in another precision than it was written for."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from amp_regress._emulation.placement import placed_like
+from amp_regress._keep_in_fp32 import keep_in_fp32
 from amp_regress._observe.events import Listener
 from amp_regress._observe.model import ModelView
 from amp_regress._observe.training_setup import NARROW_NAMES, TrainingSetup
@@ -15,7 +15,6 @@ from amp_regress._rerun.batches import map_leaves
 from amp_regress._rerun.casts import DisguisedCasts, RedirectedCasts
 from amp_regress._rerun.fp8.changes import fp8_changes_for
 from amp_regress._rerun.fp8.layers import multiply_in_fp8
-from amp_regress._rerun.fp32_lines import LinesInFp32
 from amp_regress._rerun.settings import (
     ADD_AUTOCAST,
     DTYPES,
@@ -74,9 +73,8 @@ class Precision(Listener):
         if self._fp8_changes is not None:
             self._fp8_changes.keep_in_bf16(map(view.modules.get, self._settings.bf16_modules))
         for module in map(view.modules.get, self._settings.fp32_modules):
-            if module is not None and getattr(module.forward, "func", None) != self._call_in_fp32:
-                _convert((*module.parameters(), *module.buffers()), NARROW_NAMES, torch.float32)
-                vars(module)["forward"] = functools.partial(self._call_in_fp32, module.forward)
+            if module is not None:
+                keep_in_fp32(module)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -90,8 +88,6 @@ class Precision(Listener):
                 stack.enter_context(self._fp8_changes)
             if self._casts:
                 stack.enter_context(in_mode(lambda: self._mode))
-            if lines := self._settings.fp32_lines:
-                stack.enter_context(in_mode(lambda: LinesInFp32(lines, self._device)))
             if self._settings.remedy == KEEP_CASTS:
                 stack.enter_context(keeping_casts())
             if self._settings.remedy == NO_AUTOCAST_CACHE:  # For a region around the whole loop.
@@ -118,13 +114,6 @@ class Precision(Listener):
             if self._adds_autocast:
                 stack.enter_context(torch.autocast(self._device, enabled=False))
             backward(losses)
-
-    def _call_in_fp32(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _cast((args, kwargs), NARROW_NAMES, torch.float32)
-        with torch.autocast(self._device, enabled=False), tf32(False):
-            output = forward(*args, **kwargs)
-        # Without autocast, nothing else would bring the result back to the next layer's dtype.
-        return _cast(output, {torch.float32}, self._dtype) if self._setup.cast_dtype else output
 
 
 def _cast(value: Any, old: Collection[object], new: torch.dtype) -> Any:

@@ -9,10 +9,13 @@ import torch
 from amp_regress._core import diagnosis
 from amp_regress._errors import UnsupportedError
 from amp_regress._observe.events import Listener
+from amp_regress._observe.line_values import LineValues
 from amp_regress._observe.observer import Observer
 from amp_regress._observe.source_lines import text_of
 from amp_regress._observe.steps import FunctionSteps
 from amp_regress._observe.watch_feed import ModuleFeed
+from amp_regress._patches.live import edited_functions, run_setup
+from amp_regress._patches.patch import Patch
 from amp_regress._rerun.gradient_digests import GradientDigests
 from amp_regress._rerun.loop import Loop, loss_in
 from amp_regress._rerun.precision import Precision
@@ -32,9 +35,14 @@ class Run:
         must_repeat: bool = True,
         start: Snapshot | None = None,
         keeps_digests: bool = False,
+        patch: Patch | None = None,
+        values: LineValues | None = None,
     ) -> None:
-        """`start` is another run's state between two steps, in place of the loop's first."""
-        self._loop = loop
+        """`start` is another run's state between two steps, in place of the loop's first.
+
+        `patch` is the one that the settings name, and `values` is filled in as the run goes.
+        """
+        self._loop, self._patch, self._values = loop, patch or Patch(), values
         written = loop.as_written
         own_precision = settings.precision == written.precision
         own_scaling = settings.has_scaling_of(written)
@@ -43,7 +51,7 @@ class Run:
             and own_precision
             and own_scaling
             and (settings.gpu.id, settings.rounding_variant) == (written.gpu.id, 0)
-            and not (settings.fp32_modules or settings.remedy or settings.fp32_lines)
+            and not (settings.fp32_modules or settings.remedy or settings.patch)
             and not (settings.weights_seed or settings.bf16_modules)
         )
         if loop.setup.cast_dtype and not own_precision:
@@ -57,6 +65,9 @@ class Run:
                 computing_on(settings.gpu, settings.rounding_variant)
             )
             loop.rewind()
+            stack.enter_context(edited_functions(self._patch.files))
+            if values is not None:
+                stack.enter_context(values.noted(Run._call.__code__))
             if start is not None:
                 start.restore()
             tracer = self._tracer = Tracer(loop.view, loop.setup.optimizers)
@@ -127,6 +138,7 @@ class Run:
     def _apply_settings(self) -> None:
         tensors = [*self._loop.snapshot.all_of(torch.Tensor), *self.state().values()]
         self._precision.convert(self._loop.view, tensors)
+        run_setup(self._patch.setup, self._loop.model)
         for scaler in self._loop.setup.scalers:
             self.scaling.adjust(scaler)
 
@@ -139,6 +151,8 @@ class Run:
             raise
         except Exception as error:
             self.exception = error
+            if self._values is not None:
+                self._values.note_error(error)
             self.trace.error = f"{type(error).__name__}: {text_of(error)}"
             return None
         finally:

@@ -25,7 +25,8 @@ UNSCALE_FIRST, FP32_WEIGHTS = "unscale_first", "fp32_weights"
 UNSCALE_ONCE, NO_AUTOCAST_CACHE = "unscale_once", "no_autocast_cache"
 FP32_STATE, ADD_AUTOCAST = "fp32_state", "fp32_weights_with_autocast"
 HOLD_SCHEDULE, KEEP_CASTS = "hold_schedule", "keep_casts"
-# Changes to the loop itself that a rerun can make: each in words, and the lines that apply it.
+# Changes to the loop itself that a rerun can make by interception: each in words, and any lines
+# that apply it.
 REMEDIES = {
     KEEP_CASTS: (
         "Have torch.compile keep the roundings of eager mode",
@@ -38,20 +39,17 @@ REMEDIES = {
     FP32_WEIGHTS: ("Keep the weights in fp32, and leave the casts to autocast", "model.float()"),
     UNSCALE_ONCE: (
         "Unscale the gradients once, for the same optimiser that the scaler steps",
-        "scaler.unscale_(optimizer); ...; scaler.step(optimizer)",
+        "",
     ),
     NO_AUTOCAST_CACHE: (
-        "Switch off autocast's cache of cast weights",
-        'with torch.autocast("cuda", dtype, cache_enabled=False): ...',
+        "Switch off autocast's cache of cast weights, with cache_enabled=False",
+        "",
     ),
     FP32_STATE: (
         "Keep the state that is not trained, such as averages and buffers, in fp32",
-        "state = state.float()  # where it is made",
+        "",
     ),
-    ADD_AUTOCAST: (
-        "Keep the weights in fp32, and compute in 16 bits under autocast",
-        'model.float()  # ahead of the optimiser\nwith torch.autocast("cuda", dtype): ...',
-    ),
+    ADD_AUTOCAST: ("Keep the weights in fp32, and compute in 16 bits under autocast", ""),
     HOLD_SCHEDULE: (
         "Hold the learning-rate schedule on a step that the scaler skips",
         "scale = scaler.get_scale(); scaler.step(optimizer); scaler.update()\n"
@@ -65,7 +63,7 @@ CAUSES_OF_REMEDY = {
     HOLD_SCHEDULE: ("advanced_on_skipped_step",),
     NO_AUTOCAST_CACHE: ("autocast_cache",),
     FP32_STATE: ("updates_rounded_away",),
-    ADD_AUTOCAST: ("updates_rounded_away",),
+    ADD_AUTOCAST: ("updates_rounded_away", "rounded_to_singularity"),
 }
 
 
@@ -79,7 +77,7 @@ class Settings:
     loss_scale: float | None = None
     fp32_modules: tuple[str, ...] = ()
     remedy: str = ""
-    fp32_lines: tuple[str, ...] = ()
+    patch: int = 0
     weights_seed: int = 0
     bf16_modules: tuple[str, ...] = ()
     rounding_variant: int = 0

@@ -5,6 +5,8 @@ import sys
 import time
 from dataclasses import dataclass
 
+from amp_regress._checks.known_so_far import KnownSoFar
+from amp_regress._checks.patch_files import how_to_apply
 from amp_regress._checks.progress import news_in
 from amp_regress._core import diagnosis
 from amp_regress._script import coverage, output, sandbox, traces
@@ -84,17 +86,21 @@ class Check:
             else:
                 found = f"{news}; " if (news := news_in(explanation)) else ""
                 say(f"\namp_regress: {found}rerunning the command, on private copies of its files")
+                known = KnownSoFar(_show_news)
+                known.latest = explanation
                 explainer = Explainer(rerunner, chosen, explanation.ranks, seconds)
                 try:
-                    explanation = explainer.with_reruns(show_progress, _show_news)
+                    explanation = known.or_else(
+                        lambda: explainer.with_reruns(show_progress, known.note)
+                    )
                 except KeyboardInterrupt:
-                    was_interrupted = True
-                except Exception as error:  # What is known already must not be lost.
-                    notes.append(f"no fix was verified, because the reruns raised {error!r}.")
+                    explanation, was_interrupted = known.latest, True
                 _complete(explanation, seen, chosen, was_interrupted)
         explanation.notes = explanation.notes + notes
         verdict = Verdict(explanation, chosen, *output.private_files(self.box, options.out))
         say(f"\n{verdict.text(can_rerun and not options.explain, options.verbose)}")
+        if options.out and any(fix.patch for fix in explanation.fixes):
+            say(f"\nTo apply the first patch: {how_to_apply(options.out, explanation.fixes)}")
         if options.out and (self.ranks.can_meet or self.ranks.rank == 0 or not explanation.ok):
             output.write(options.out, verdict)
         return verdict

@@ -1,18 +1,18 @@
 """Turns a command's first run into an explanation, with or without reruns."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
 from amp_regress._checks.explain import divergence_bound
 from amp_regress._core import diagnosis
 from amp_regress._names import plain_name
-from amp_regress._observe.source_lines import shown_path
 from amp_regress._observe.training_setup import TrainingSetup
+from amp_regress._patches.program import Program
+from amp_regress._patches.proposer import Proposer
 from amp_regress._rerun.core_loop import core_loop
 from amp_regress._rerun.loop import DEFAULT_STEPS
 from amp_regress._rerun.settings import Settings
-from amp_regress._rerun.spelling import Spelling, respell
-from amp_regress._script.edits import Edit
 from amp_regress._script.inside.run import gpu_of
 from amp_regress._script.mailbox import Plan
 from amp_regress._script.options import Command
@@ -29,9 +29,7 @@ def alone(command: Command, plan: Plan, report: Report | None) -> diagnosis.Expl
         nothing = Settings(gpu_of(plan.profile), "fp32", "off")
         loop = core_loop(_name_of(command), nothing, TrainingSetup(), [], False)
         return loop.without_reruns(diagnosis.Evidence())
-    explanation = _loop_of(command, plan, report).without_reruns(report.evidence)
-    explanation.is_training = report.is_training
-    return explanation
+    return _loop_of(command, plan, report).without_reruns(report.evidence)
 
 
 def _name_of(command: Command) -> str:
@@ -41,7 +39,7 @@ def _name_of(command: Command) -> str:
 def _loop_of(command: Command, plan: Plan, report: Report) -> diagnosis.TrainingLoop:
     written, narrow = Settings.unpacked(report.written), report.has_narrow_weights
     loop = core_loop(_name_of(command), written, report.setup, report.remedies, narrow)
-    loop.first_step = report.first_step
+    loop.first_step, loop.is_training = report.first_step, report.is_training
     if report.recorded_failure is not None:
         loop.set_recorded_failure(*report.recorded_failure)
     loop.watch_options = diagnosis.WatchOptions(plan.allow, names_models=True)
@@ -56,6 +54,18 @@ class Explainer:
         self._seconds = max(_LEAST_SECONDS_FOR_A_RERUN, 20 * seconds)
         self._written = Settings.unpacked(report.written)
         self._loop = _loop_of(rerunner.command, rerunner.plan, report)
+        program = Program(
+            self._written.precision,
+            report.setup,
+            report.has_narrow_weights,
+            rerunner.command.words,
+            report.process.source_files if report.process else (),
+            report.models,
+            report.trained_models,
+            self._written.loss_scale,
+        )
+        self._proposer = Proposer(program)
+        self._loop.set_proposer(self._proposer.propose)
 
     def with_reruns(
         self, progress: Callable[[str], None], on_known: Callable[[diagnosis.Explanation], None]
@@ -63,6 +73,7 @@ class Explainer:
         report, rerunner = self._report, self._rerunner
         seen = alone(rerunner.command, rerunner.plan, report)
         steps = self._loop.steps = self._steps_to_rerun(seen)
+        self._loop.most_steps = None if rerunner.plan.steps else steps
         request = Request(
             report.stage,
             report.rank,
@@ -76,10 +87,16 @@ class Explainer:
         )
         with (
             rerunner.with_imports_of(report.process),
-            Reruns(rerunner, request, report.process, self._ranks, self._seconds) as reruns,
+            Reruns(
+                rerunner, request, self._proposer, report.process, self._ranks, self._seconds
+            ) as reruns,
         ):
             progress("the command as it is")
-            again = reruns.repeat()
+            # A sound run only has to show that it starts as it did before.
+            short = 1 if seen.ok else self._loop.steps_to_verify(report.evidence)
+            again = reruns.repeat(short)
+            if _obstacle(report.result.trial, again, seen):
+                again = reruns.repeat(steps)
             if obstacle := _obstacle(report.result.trial, again, seen):
                 seen.notes = [*seen.notes, f"nothing was verified, because {obstacle}."]
                 return seen
@@ -90,21 +107,25 @@ class Explainer:
                     "no loss was compared with fp32's, because the script starts from another "
                     "loss in each run. Seed all its random generators."
                 )
-            for settings, is_watched in self._likely_trials(seen)[: reruns.lanes - 1]:
-                reruns.start_early(settings, steps, is_watched)
+            for trial in self._likely_trials(seen, short)[: reruns.lanes - 1]:
+                reruns.start_early(*trial)
             core = self._loop.explain_watched(report.evidence, reruns.trial, progress, on_known)
-            respell(core, self._spellings(core, reruns))
-        core.notes = core.notes + notes
+        core.notes = [*core.notes, *notes, *self._proposer.notes]
         return core
 
-    def _likely_trials(self, seen: diagnosis.Explanation) -> list[tuple[Settings, bool]]:
-        """Whole runs that the core will probably ask for. A wrong guess only wastes time."""
-        gpu, precision = self._written.gpu, self._written.precision
-        if precision == "fp32" or seen.first_fault is None:
+    def _likely_trials(
+        self, seen: diagnosis.Explanation, steps: int
+    ) -> list[tuple[Settings, int, bool]]:
+        """With their steps, and whether they are watched. A wrong guess only wastes time."""
+        written = self._written
+        if written.precision != "fp16" or seen.first_fault is None:
             return []
-        trials = [(Settings(gpu, "fp32", "off"), False)]
-        if precision == "fp16":
-            trials.append((Settings(gpu, "bf16", "off"), seen.outcome == "healthy"))
+        trials = []
+        if self._loop.most_steps is None and self._report.is_training:
+            trials.append((Settings(written.gpu, "fp32", "off"), self._loop.steps, False))
+        if written.gpu.capability >= (8, 0):
+            for patch in self._proposer.propose(diagnosis.Wish("bf16"))[:1]:
+                trials.append((dataclasses.replace(written, patch=patch.id), steps, True))
         return trials
 
     def _steps_to_rerun(self, seen: diagnosis.Explanation) -> int:
@@ -118,27 +139,6 @@ class Explainer:
         failed_at = max(failed_at, trace.first_bad_step() or 0)
         enough = max(DEFAULT_STEPS, 2 * (failed_at + 1), done if seen.error else 0)
         return min(enough, max(done, self._rerunner.plan.steps or enough))
-
-    def _spellings(self, core: diagnosis.Explanation, reruns: Reruns) -> dict[str, Spelling]:
-        def typed(change: str, edit: Edit) -> Spelling:
-            place = [(file, line) for file, line, _ in edit.lines]
-            return Spelling(change, edit.typed(), *min(place, default=("", 0)))
-
-        spellings = {name: typed(f"Use {name}", edit) for name, edit in reruns.edits.items()}
-        for fix in core.fixes:
-            if fix.kind == "fixed_scale":
-                scale = fix.loss_scales[(len(fix.loss_scales) - 1) // 2]
-                if edit := reruns.edit_for_scale(scale):
-                    spellings[fix.kind] = typed(fix.change, edit)
-            elif fix.kind in ("fp32_modules", "bf16_modules"):
-                model = fix.modules[0].partition(".")[0]
-                kind, file = self._report.models.get(model, ("model", ""))
-                where = f"in {shown_path(file)}, " if file else ""
-                when = f"after `{model}` is built" if file else f"with your {kind} as `{model}`"
-                lines = f"# {where}{when}\n{fix.pytorch}"
-                paths = [each.partition(".")[2] for each in fix.modules]
-                spellings[fix.kind] = Spelling(fix.change, lines, file, modules=paths)
-        return spellings
 
 
 def _obstacle(

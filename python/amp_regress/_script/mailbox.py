@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from amp_regress._patches.patch import EditedFile
+
 VARIABLE = "AMP_REGRESS_CHECK"
 """Names the mailbox to the command. harness/sandbox/follow.h has what its library does with it."""
 
 Topic = Literal["reports", "endings", "gaps", "stopped", "beginnings", "positions"]
 _OTHER_FOLDERS = ("numbers", "recordings", "remote_launchers", "traces", "unfollowed")
-EditedLine = tuple[str, int, str]
-"""A file, the number of a line, and its new text."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Plan:
     """In a rerun, the first run's mailboxes."""
     trial: bytes | None = None
     """In a rerun, a pickled `Request`, which only a process with PyTorch can read."""
-    edited_lines: tuple[EditedLine, ...] = ()
+    edited_files: tuple[EditedFile, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -132,8 +132,8 @@ def _parser() -> _Parser:
         "--out",
         type=_path,
         metavar="DIR",
-        help="write explain.json and report.html here, and keep the command's files in written/; "
-        "for a list of GPUs, in a folder for each",
+        help="write explain.json, report.html and any fix.patch here, and keep the command's files "
+        "in written/; for a list of GPUs, in a folder for each",
     )
     add("--trace-ops", action="store_true", help="also store under --out what diff needs")
     add(

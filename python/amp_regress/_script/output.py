@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from amp_regress._checks.patch_files import remove_earlier_patches, write_patches
 from amp_regress._core import checks
 from amp_regress._script.mailbox import Mailbox
 from amp_regress._script.options import BadCall
@@ -24,6 +25,7 @@ def prepare(folders: Iterable[Path]) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             if not os.access(folder, os.W_OK):
                 raise BadCall(f"--out {folder}: this folder is not writable")
+            remove_earlier_patches(folder)
             for name in _FILES:
                 (folder / name).unlink(missing_ok=True)
     except OSError as error:
@@ -61,6 +63,7 @@ def write(folder: Path, verdict: Verdict) -> None:
     try:
         for name, text in zip(_FILES, texts, strict=True):
             checks.write_file(str(folder / name), text)
+        write_patches(folder, verdict.explanation.fixes, verdict.explanation.upstream)
     except ValueError as error:
         raise BadCall(f"--out: {error}") from None
 

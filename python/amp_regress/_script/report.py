@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from amp_regress._core import checks, diagnosis
+from amp_regress._observe.line_values import LineValues
 from amp_regress._observe.training_setup import TrainingSetup
 from amp_regress._script.mailbox import Ending, Gap
 
@@ -40,6 +41,7 @@ class Request:
     stepping_scalers: list[bool]
     """For each of the script's scalers, in order of use: whether it steps an optimiser."""
     is_training: bool
+    notes_values: bool = False
     is_edited: bool = False
     """The source or the command makes the change, and nothing is intercepted."""
     threads: int | None = None
@@ -52,6 +54,7 @@ class Result:
     trial: diagnosis.Trial
     narrow_dtype: str | None = None
     """The 16-bit format that it turned out to use."""
+    values: LineValues | None = None
 
     @staticmethod
     def without_steps(error: str | None) -> "Result":
@@ -100,8 +103,9 @@ class Report:
     is_training: bool
     is_on_gpu: bool
     first_step: int
-    models: dict[str, tuple[str, str]]
-    """By name: the class, and the file that has its variable, if any."""
+    models: dict[str, tuple[str, int, str]]
+    """As in `Program`."""
+    trained_models: list[str]
     notes: list[str]
     gap: Gap | None
     recorded_failure: tuple[str, int] | None

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from amp_regress._patches.patch import Patch
 from amp_regress._script import sandbox
 from amp_regress._script.coverage import ended_with
-from amp_regress._script.edits import Edit
 from amp_regress._script.mailbox import VARIABLE, Mailbox, Plan
 from amp_regress._script.options import Command
 from amp_regress._script.processes.server import Server
@@ -53,7 +53,7 @@ class Rerunner:
             self.plan = dataclasses.replace(self.plan, server=server.address)
             yield
 
-    def run(self, request: Request, edit: Edit | None, ranks: int, seconds: float) -> list[Result]:
+    def run(self, request: Request, patch: Patch, ranks: int, seconds: float) -> list[Result]:
         """One for each rank that came to an end, and first that of the request's rank."""
         name = self.workspace.new_name()
         found = self.box if self.box and self.box.writes else self.box and self.box.start_from
@@ -64,10 +64,10 @@ class Rerunner:
             record=None,
             is_private=True,
             first_runs=tuple(self.mailboxes),
-            trial=pickle.dumps(dataclasses.replace(request, is_edited=edit is not None)),
-            edited_lines=edit.lines if edit else (),
+            trial=pickle.dumps(dataclasses.replace(request, is_edited=patch != Patch())),
+            edited_files=tuple(each for each in patch.files if each.is_python),
         )
-        command = edit.of_command(self.command) if edit else self.command
+        command = self._command_with(patch, shared / f"{name}.files")
         log = shared / f"{name}.log"
         try:
             with (
@@ -88,6 +88,20 @@ class Rerunner:
         finally:
             box.remove()
             shutil.rmtree(shared / name, ignore_errors=True)
+
+    def _command_with(self, patch: Patch, folder: Path) -> Command:
+        """A patched configuration or shell script is a copy in `folder`, named by the command."""
+        words = list(patch.words or self.command.words)
+        for number, file in enumerate(each for each in patch.files if not each.is_python):
+            copy = folder / str(number) / Path(file.path).name
+            copy.parent.mkdir(parents=True)
+            copy.write_bytes(file.text.encode())
+            shutil.copymode(file.path, copy)
+            for index, word in enumerate(words):
+                option, sign, name = word.rpartition("=")
+                if name and Path(name).absolute() == Path(file.path):
+                    words[index] = f"{option}{sign}{copy}"
+        return dataclasses.replace(self.command, words=tuple(words))
 
     def _wait(self, run: Run, request: Request, ranks: int, seconds: float) -> list[Report]:
         deadline = time.monotonic() + seconds

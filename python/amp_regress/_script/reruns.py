@@ -10,9 +10,10 @@ from typing import Any
 import psutil
 
 from amp_regress._core import checks, diagnosis
+from amp_regress._patches.patch import Patch
+from amp_regress._patches.proposer import Proposer
 from amp_regress._rerun.core_loop import can_take
 from amp_regress._rerun.settings import Settings
-from amp_regress._script.edits import Edit, Sources
 from amp_regress._script.report import Process, Request, Result
 from amp_regress._script.rerunner import Rerunner
 
@@ -32,15 +33,15 @@ class Reruns:
         self,
         rerunner: Rerunner,
         as_written: Request,
+        proposer: Proposer,
         process: Process | None,
         ranks: int,
         seconds: float,
     ) -> None:
-        self.edits: dict[str, Edit] = {}
-        """For each precision: the one that was seen to bring it about."""
         self._rerunner, self._as_written = rerunner, as_written
         self._ranks, self._seconds = ranks, seconds
-        self._sources = Sources(rerunner.command, process.source_files if process else [])
+        self._proposer = proposer
+        self._repeats: dict[int, diagnosis.Trial] = {}
         self._written = Settings.unpacked(as_written.written)
         self._cores = process.threads if process else 1
         self.lanes = 1
@@ -60,8 +61,11 @@ class Reruns:
         self._rerunner.is_cancelled.set()
         self._threads.shutdown()
 
-    def repeat(self) -> diagnosis.Trial:
-        return self._run(self._as_written).trial
+    def repeat(self, steps: int) -> diagnosis.Trial:
+        if steps not in self._repeats:
+            request = dataclasses.replace(self._as_written, steps=steps)
+            self._repeats[steps] = self._patched(request, 0)
+        return self._repeats[steps]
 
     def start_early(self, wanted: Settings, steps: int, watched: bool) -> None:
         """Runs a trial beside the others, for `trial` to pick up."""
@@ -70,6 +74,8 @@ class Reruns:
 
     def trial(self, fields: tuple[Any, ...], steps: int, watched: bool) -> diagnosis.Trial | None:
         wanted = Settings(*fields)
+        if watched and wanted.packed() == self._as_written.written:
+            return self.repeat(steps)
         early = self._early.pop((repr(wanted.packed()), steps, watched), None)
         if early is not None:
             with contextlib.suppress(_DisturbedError):
@@ -86,34 +92,27 @@ class Reruns:
         request = dataclasses.replace(
             self._as_written, wanted=wanted.packed(), steps=steps, is_watched=watched
         )
-        if wanted.precision == self._written.precision:
-            return self._run(request).trial
-        # An edit is the better proof of a fix. A control only has to run, and is surer without.
-        is_plain = wanted == Settings(self._written.gpu, wanted.precision, "off")
-        result = self._edited(request) if is_plain and wanted.precision != "fp32" else None
-        result = result or self._run(request)
-        if result.error and len(result.trial.trace) < 2 and self._as_written.setup.cast_dtype:
-            other = self._edited(request) if is_plain and wanted.precision == "fp32" else None
+        if wanted.patch:
+            return self._patched(request, wanted.patch)
+        result = self._run(request)
+        refuses = result.error and len(result.trial.trace) < 2 and self._as_written.setup.cast_dtype
+        if refuses and wanted.precision != self._written.precision:
+            is_control = wanted == Settings(self._written.gpu, "fp32", "off")
+            other = self._patched_to_fp32(request) if is_control else None
             result = other or self._disguised(request) or result
         return result.trial
 
-    def edit_for_scale(self, scale: float) -> Edit | None:
-        """One that gives the script this fixed loss scale, and with which it trains soundly."""
-        for edit in self._sources.number_edits(self._written.loss_scale or math.nan, scale):
-            trial = self._run(self._as_written, edit).trial
-            if trial.trace.is_sound() and not trial.has_fault:
-                return edit
-        return None
+    def _patched(self, request: Request, number: int) -> diagnosis.Trial:
+        result = self._run(dataclasses.replace(request, notes_values=True), self._proposer[number])
+        if result.values is not None:
+            self._proposer.note_run(number, result.values)
+        return result.trial
 
-    def _edited(self, request: Request) -> Result | None:
-        precision = Settings.unpacked(request.wanted).precision
-        known = self.edits.get(precision)
-        edits = self._sources.precision_edits(self._written.precision, precision)
-        for edit in [known] if known else edits:
-            result = self._run(request, edit)
-            is_sound = not result.trial.broke_down
-            if is_sound and (result.narrow_dtype or "fp32") == precision:
-                self.edits[precision] = edit
+    def _patched_to_fp32(self, request: Request) -> Result | None:
+        """For a script whose casts cannot be intercepted."""
+        for patch in self._proposer.propose(diagnosis.Wish("fp32")):
+            result = self._run(request, self._proposer[patch.id])
+            if not result.trial.broke_down and result.narrow_dtype is None:
                 return result
         return None
 
@@ -128,21 +127,22 @@ class Reruns:
         known[precision] = result.error is None
         return result if known[precision] else None
 
-    def _run(self, request: Request, edit: Edit | None = None) -> Result:
+    def _run(self, request: Request, patch: Patch | None = None) -> Result:
+        patch = patch or Patch()
         is_in_background = threading.current_thread() is not threading.main_thread()
         if is_in_background or not all(each.done() for each in self._background):
             # Threads that wait for a core would slow down every rerun.
             shared = dataclasses.replace(request, threads=max(1, self._cores // self.lanes))
-            if not (result := self._most_telling(shared, edit)).error:
+            if not (result := self._most_telling(shared, patch)).error:
                 return result
             # Another rerun may have held its port, or taken the memory.
             if is_in_background:
                 raise _DisturbedError
             wait(self._background)
-        return self._most_telling(request, edit)
+        return self._most_telling(request, patch)
 
-    def _most_telling(self, request: Request, edit: Edit | None) -> Result:
-        results = self._rerunner.run(request, edit, self._ranks, self._seconds)
+    def _most_telling(self, request: Request, patch: Patch) -> Result:
+        results = self._rerunner.run(request, patch, self._ranks, self._seconds)
         # A rank that fails takes the others down with errors of their own.
         broken = [each for each in results if each.trial.broke_down]
         if broken:

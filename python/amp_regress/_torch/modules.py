@@ -1,6 +1,7 @@
 """A module's own parts. PyTorch's public ways to list them build a name for each, and are slow."""
 
 from collections.abc import Mapping
+from types import CodeType
 
 import torch
 from torch import nn
@@ -38,3 +39,8 @@ def is_convolution(module: nn.Module) -> bool:
 def may_leave_early(model: nn.parallel.DistributedDataParallel) -> bool:
     """Whether it is inside `join()`."""
     return bool(model._join_config.enable)
+
+
+def is_module_call(code: CodeType) -> bool:
+    """Whether a frame with this code is PyTorch's, on its way into a module's `forward`."""
+    return code.co_name == "_call_impl"

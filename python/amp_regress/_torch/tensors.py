@@ -108,3 +108,16 @@ def joined_copy(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if len(tensors) == 1:
         return tensors[0].flatten().clone()
     return torch._C._nn.flatten_dense_tensors(list(tensors))
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """At any depth of tuples, lists, mappings and the classes that libraries have registered."""
+    return [each for each in _pytree.tree_leaves(value) if isinstance(each, torch.Tensor)]
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """If no tensor changes, it is the same object, which its owner may still fill."""
+    leaves, shape = _pytree.tree_flatten(value)
+    changed = [change(each) if isinstance(each, torch.Tensor) else each for each in leaves]
+    is_same = all(new is old for new, old in zip(changed, leaves, strict=True))
+    return value if is_same else _pytree.tree_unflatten(changed, shape)

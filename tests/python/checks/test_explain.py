@@ -39,22 +39,23 @@ def test_a_running_sum_and_its_cures(tmp_path):
     assert fix_of(answer, "fp32_modules").modules == ["conv"]
     assert "other_gpu" in kinds(answer)
     assert "emulated" in str(answer)
-    assert any("bf16" in trial for trial in trials)
+    assert trials
+    assert not any("bf16" in trial for trial in trials)  # This card has none.
     written = json.loads((tmp_path / "explain.json").read_text())
     assert written["id"] == "cancelling/emu_gtx1660/fp16/none/dynamic"
     assert written["first_fault"]["module"] == "conv"
 
 
-def test_the_place_the_cause_and_a_first_fix_are_said_ahead_of_the_other_trials(capsys):
-    loop = training(Cancelling())
-    answer = amp_regress.explain(loop.model, loop.step, labelled(), gpu="gtx1660", progress=True)
+def test_the_place_the_cause_and_each_fix_are_said_ahead_of_the_other_trials(capsys):
+    loop = training(Squaring(), init_scale=64)
+    answer = amp_regress.explain(loop.model, loop.step, labelled(), progress=True)
     said = capsys.readouterr().err
-    news = ["overflow", "the fp32 control", "the cause is", "one fix is verified", "of bf16"]
+    news = ["overflow", "the cause is", "a fix is verified", "use bf16"]
     assert sorted(news, key=said.index) == news
-    assert said.count(answer.fixes[0].change) == 1
-    # Neither is needed: no scale has reached the fault, and a whole run stops where it fails.
-    assert "1 step of fp32" not in said
-    assert said.count("1 step of fp16") == 1
+    assert [said.count(f"{fix.change}.") for fix in answer.fixes] == [1] * len(answer.fixes)
+    # The first run has shown that fp32 holds the value, and it failed in its first step.
+    assert "fp32 control" not in said
+    assert {fix.verified_steps for fix in answer.fixes} == {4}
 
 
 class Checkpointed(Squaring):
@@ -69,7 +70,7 @@ def test_the_printed_lines_cure_the_model(kind):
     assert answer.cause == "result_too_large"
     fix = fix_of(answer, "fp32_modules")
     assert fix.modules == ["square"]
-    exec(fix.pytorch, {"model": loop.model, "torch": torch})
+    exec(fix.pytorch, {"model": loop.model, "amp_regress": amp_regress})
     assert amp_regress.explain(loop.model, loop.step, batches).cause == "none"
 
 
@@ -209,7 +210,7 @@ def test_clipping_ahead_of_unscaling(unscales):
 
     answer = amp_regress.explain(model, step, labelled(1))
     assert answer.cause == ("none" if unscales else "changed_while_scaled")
-    assert unscales or answer.fixes[0].pytorch.startswith("scaler.unscale_(optimizer)")
+    assert unscales or "+        scaler.unscale_(optimizer)\n" in answer.fixes[0].patch
 
 
 @pytest.mark.parametrize("switch", ["old", "new", "medium"])
@@ -385,8 +386,8 @@ def test_the_lines_that_keep_a_module_in_fp32_survive_a_deep_copy():
     answer = amp_regress.explain(loop.model, loop.step, batches)
     assert not answer.ok
     for name in ("square", "head"):
-        lines = answer.fixes[0].pytorch.replace('"square"', f'"{name}"')
-        exec(lines, {"torch": torch, "model": loop.model})
+        lines = fix_of(answer, "fp32_modules").pytorch.replace('"square"', f'"{name}"')
+        exec(lines, {"amp_regress": amp_regress, "model": loop.model})
     assert amp_regress.explain(loop.model, loop.step, batches).ok
 
     average = copy.deepcopy(loop.model)
@@ -412,7 +413,7 @@ def test_the_lines_for_a_half_model_work_as_they_are_pasted():
     step, batches = half_loop(model), labelled()
     fixes = {fix.kind: fix for fix in amp_regress.explain(model, step, batches).fixes}
     assert "autocast" not in fixes["bf16"].pytorch
-    exec(fixes["fp32_modules"].pytorch, {"torch": torch, "model": model})
+    exec(fixes["fp32_modules"].pytorch, {"amp_regress": amp_regress, "model": model})
     assert amp_regress.explain(model, step, batches).ok
 
 
@@ -456,6 +457,8 @@ def test_a_line_that_the_loop_lacks_is_named(mistake, cause, advice):
     answer = amp_regress.explain(model, step, labelled(), max_divergence=None)
     assert answer.cause == cause
     assert advice in " ".join([answer.reason, *(each.advice for each in answer.findings)])
+    added = "scaler.step(optimizer)" if mistake == "plain step" else advice
+    assert any(line[0] == "+" and added in line for line in answer.fixes[0].patch.splitlines())
 
 
 def test_a_step_that_wants_a_batch_index_is_refused():

@@ -132,7 +132,7 @@ def test_the_fix_for_a_trainer_is_its_argument(a100, tmp_path):
     answer = amp_regress.explain(trainer)
     assert answer.outcome == "nonfinite_loss"
     assert answer.first_fault.module.endswith("layers.0.mlp")
-    assert lines_of(answer)["bf16"] == "TrainingArguments(..., bf16=True, fp16=False)"
+    assert lines_of(answer)["bf16"] == "bf16=True, fp16=False  # in TrainingArguments"
     assert "Tracker" in answer.notes[-1]
     gate = gate_for(a100, None)
     with pytest.raises(CheckFailed, match="mlp"):
@@ -225,7 +225,7 @@ def test_the_fix_for_lightning_is_its_precision(a100, tmp_path):
     module, data = parts.Squaring(), Data()
     answer = amp_regress.explain(parts.trainer(tmp_path), module, data)
     assert (answer.outcome, answer.first_fault.op) == ("nonfinite_loss", "aten::mul")
-    assert lines_of(answer)["bf16"] == 'Trainer(..., precision="bf16-mixed")'
+    assert lines_of(answer)["bf16"] == 'precision="bf16-mixed"  # in Trainer'
     assert not hasattr(data, "loader")
     in_fp32 = parts.trainer(tmp_path, precision="32-true")
     gate_for(a100, "bf16").check(in_fp32, module, data)
@@ -253,7 +253,11 @@ def test_the_lines_for_a_fixed_scale_work_as_they_are_typed(a100, tmp_path):
 
     def lines(*arguments):
         fix = SimpleNamespace(
-            kind="fixed_scale", remedy="", change="", modules=[], loss_scales=[1.0, 4.0, 16.0]
+            kind="fixed_scale",
+            remedy="",
+            change="",
+            is_intercepted=True,
+            loss_scales=[1.0, 4.0, 16.0],
         )
         with loop_for(*arguments) as loop:
             respell(SimpleNamespace(fixes=[fix]), loop.spellings)
@@ -262,9 +266,9 @@ def test_the_lines_for_a_fixed_scale_work_as_they_are_typed(a100, tmp_path):
 
     arguments = parts.trainer(tmp_path), Steep(), samples(4)
     assert outcome(*arguments) == "stalled"
-    names = {"torch": torch, "Trainer": lambda _, **options: parts.trainer(tmp_path, **options)}
-    exec(lines(*arguments).replace("Trainer(", "trainer = Trainer("), names)
-    assert outcome(names["trainer"], *arguments[1:]) == "healthy"
+    exec(lines(*arguments), names := {"torch": torch})
+    trainer = parts.trainer(tmp_path, precision=None, plugins=names["plugins"])
+    assert outcome(trainer, *arguments[1:]) == "healthy"
 
     trainer = hf_trainer(tmp_path, llama(), texts(), SteepTrainer, fp16=True, max_steps=2)
     assert outcome(trainer) == "stalled"

@@ -58,4 +58,4 @@ def test_a_compensated_sum_that_fusion_undoes_gets_the_switch_for_a_fix(project)
     assert finding["kind"] == "lost_updates"
     assert finding["line"] == line_of(COMPENSATED, "weight.copy_(moved)")
     assert answer["cause"] == "compiled_code"
-    assert "emulate_precision_casts = True" in answer["fixes"][0]["pytorch"]
+    assert "emulate_precision_casts = True" in answer["fixes"][0]["patch"]

@@ -11,11 +11,12 @@ import amp_regress
 CASES = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/five_failures.py"))["CASES"]
 EXPECTED = {
     "running sum": (("forward", "conv"), "running_sum_overflow", "fp32_modules"),
-    "dead filters": (("backward", "norm"), "gradients_too_large", "fp32_modules"),
+    # Its convolution in fp32 would be nearly all of the model.
+    "dead filters": (("backward", "norm"), "gradients_too_large", "bf16"),
     "growing gradients": (("backward", "head"), "scale_too_high", "dynamic_scaler"),
     # Its weights grow huge and stay finite, so no op is at fault.
     "scaled twice": (None, "scaled_twice", "single_scaler"),
-    "fp16 reduction": (("forward", ""), "running_sum_overflow", "fp32_modules"),
+    "fp16 reduction": (("forward", ""), "running_sum_overflow", "fp32_lines"),
     "sound: routine skips": (None, "none", None),
     "sound: causal mask": (None, "none", None),
 }

@@ -124,17 +124,15 @@ def test_the_readme_shows_the_tutorials_first_run():
 )
 def test_a_pages_commands(page, build, tmp_path):
     folder = shutil.copytree(ROOT / "examples/scripts", tmp_path / "scripts")
-    script = None
     for language, text in fenced(page):
-        if language == "diff":
-            apply_diff(folder / script, text)
         for session in re.split(r"^\$ ", text, flags=re.M)[1:] if language == "console" else ():
             command, *lines = session.splitlines()
             words = shlex.split(command)
-            script = words[-1]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             program = [build.absolute() / "bin/amp_regress"]
             if words[1] in ("check", "python"):
                 program = [sys.executable, "-m", "amp_regress"]
+            elif words[0] == "git":
+                program = ["git"]
             done = subprocess.run([*program, *words[1:]], cwd=folder, text=True, **pipes)
             assert_shown(lines, done.stdout)

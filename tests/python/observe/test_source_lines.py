@@ -117,8 +117,9 @@ def test_a_whole_kind_of_module_is_kept_in_fp32():
             return x + nn.functional.normalize(self.wo(10 * self.wi(x)), dim=-1)
 
     loop = training(nn.Sequential(Block(), Block(), Block()), init_scale=8.0)
-    fix = amp_regress.explain(loop.model, loop.step, labelled(), steps=3).fixes[0]
+    fixes = amp_regress.explain(loop.model, loop.step, labelled(), steps=3).fixes
+    (fix,) = (each for each in fixes if each.kind == "fp32_modules")
     assert fix.modules == ["0.wo", "1.wo", "2.wo"]
     assert fix.change.startswith("Keep every wo in fp32")
-    exec(fix.pytorch, {"torch": torch, "model": loop.model})
+    exec(fix.pytorch, {"amp_regress": amp_regress, "model": loop.model})
     assert amp_regress.explain(loop.model, loop.step, labelled(), steps=3).ok

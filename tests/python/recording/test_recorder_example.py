@@ -33,6 +33,6 @@ def test_a_resumed_run_fails_late_is_explained_and_the_suggested_fix_cures_it(tm
         "aten::mul",
     )
     assert (answer["reproduced"], answer["cause"]) == (True, "result_too_large")
-    assert answer["fixes"][0]["modules"] == ["variance"]
+    assert "deviation = deviation.float()" in (folder / "delivery.py").read_text()
     assert re.findall(r"^1 (failed|passed) in", result.stdout, re.MULTILINE) == ["failed", "passed"]
     assert re.search(r"^step 950: loss \d", result.stdout, re.MULTILINE)

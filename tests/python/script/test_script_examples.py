@@ -36,4 +36,4 @@ def test_example(tmp_path, name, code, fix):
     answer = json.loads((tmp_path / "explain.json").read_text())
     assert code in answer["first_fault"]["code"]
     assert answer["first_fault"]["rank"] == (name == "fsdp2")
-    assert any(fix in each["pytorch"] for each in answer["fixes"]), result.stderr
+    assert any(fix in (each["patch"] or "") for each in answer["fixes"]), result.stderr

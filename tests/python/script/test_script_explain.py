@@ -1,6 +1,7 @@
 """`amp_regress check --explain` verifies its fixes by reruns that leave no trace."""
 
 import socket
+import subprocess
 
 from scripts import HEAD, TRAINING, line_of
 
@@ -26,17 +27,15 @@ def test_fixes_cure_the_script_and_reruns_change_no_file(project):
     assert (result.out / "written/log.txt").read_text() == "ran\n"
 
     fixes = fixes_in(result)
-    assert fixes["fp32_modules"]["modules"] == ["square"]
-    assert fixes["fp32_modules"]["verified_steps"] == 12
-    lines = TRAINING.replace("optimizer = ", fixes["fp32_modules"]["pytorch"] + "\noptimizer = ")
-    project.write("train.py", lines)
-    project.run("train.py 2000", 0)
-
     assert (fixes["bf16"]["file"], fixes["bf16"]["line"]) == (
         str(file),
         line_of(source, "autocast"),
     )
-    assert fixes["bf16"]["pytorch"].startswith('with torch.autocast("cuda", dtype=torch.bfloat16):')
+    assert '+    with torch.autocast("cuda", dtype=torch.bfloat16):' in fixes["bf16"]["patch"]
+    assert fixes["fp32_lines"]["verified_steps"] == 12
+    subprocess.run(["git", "apply", result.out / "fix.patch"], cwd=project.folder, check=True)
+    assert "x = x.float()" in file.read_text()
+    project.run("train.py 2000", 0)
 
 
 def test_a_fixed_scale_in_a_script_that_casts_by_hand_and_asserts_its_dtype(project):
@@ -65,7 +64,7 @@ for x in 3 * torch.randn(5, 4, 8):
     result = project.run("--explain train.py --ls=1048576", 1)
     assert result.answer["cause"] == "scale_too_high"
     assert result.answer["notes"] == []
-    typed = fixes_in(result)["fixed_scale"]["pytorch"]
+    typed = fixes_in(result)["fixed_scale"]["command"]
     project.run(typed.removeprefix("python "), 0)
 
 
@@ -86,7 +85,7 @@ def test_an_unseeded_script_is_compared_with_fp32_on_the_same_numbers(project):
 def test_a_control_that_throws_proves_nothing(project):
     check = "        assert torch.is_autocast_enabled(), 'needs AMP'\n        loss = "
     project.write("train.py", TRAINING.replace("        loss = ", check))
-    result = project.run("--explain train.py 2000", 1)
+    result = project.run("--explain --steps 12 train.py 2000", 1)
     assert result.answer["cause"] == "result_too_large"
     assert "the rerun in fp32 threw AssertionError: needs AMP" in result.stderr
 
@@ -99,7 +98,8 @@ def test_reruns_side_by_side_give_the_same_answer(project):
         project.write("train.py", source.replace("THREADS", threads))
         result = project.run("--explain train.py 2000", 1)
         assert result.stderr.index("the cause is") < result.stderr.rindex("bfloat16")
-        answers.append((result.answer["cause"], result.answer["fixes"]))
+        fixes = [(x["change"], x["verified_steps"], x["remaining"]) for x in result.answer["fixes"]]
+        answers.append((result.answer["cause"], fixes))
     assert answers[0] == answers[1]
 
 
@@ -110,7 +110,7 @@ def test_reruns_that_need_the_same_port_do_not_spoil_each_other(project):
     source = TRAINING.replace("net = ", f"{holds_port}time.sleep(0.2)\nnet = ")
     project.write("train.py", source + "held.close()\ntorch.set_num_threads(2)")
     fixes = project.run("--explain train.py 2000", 1).answer["fixes"]
-    assert [fix["kind"] for fix in fixes] == ["fp32_modules", "bf16"]
+    assert [fix["kind"] for fix in fixes] == ["fp32_lines", "bf16"]
 
 
 def test_a_fix_has_to_outlast_the_failure_and_not_only_an_early_harmless_overflow(project):
@@ -142,4 +142,4 @@ for step, x in enumerate(torch.randn(40, 4, 8)):
     )
     fixes = project.run("--explain train.py", 1).answer["fixes"]
     assert {fix["verified_steps"] for fix in fixes} == {40}
-    assert all(fix["modules"] != ["early"] for fix in fixes)
+    assert all(fix["kind"] == "bf16" or "gain" in fix["change"] + fix["patch"] for fix in fixes)

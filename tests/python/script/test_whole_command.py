@@ -84,7 +84,7 @@ def test_the_second_run_of_a_shell_script_gets_its_fix(project):
     before = project.files()
     answer = project.check("--explain bash run.sh", 1).answer
     assert answer["cause"] == "result_too_large"
-    assert any("dtype=torch.bfloat16" in fix["pytorch"] for fix in answer["fixes"])
+    assert any("dtype=torch.bfloat16" in fix["patch"] for fix in answer["fixes"])
     assert project.files() == before
 
 

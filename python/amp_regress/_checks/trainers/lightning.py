@@ -173,7 +173,7 @@ class LightningAdapter(Adapter):
 
         def lines(precision: str, dtype: str) -> str:
             weights = f"\nmodel.to(torch.{dtype})" if has_narrow_weights and not is_true else ""
-            return f'Trainer(..., precision="{precision}"){weights}'
+            return f'precision="{precision}"  # in Trainer{weights}'
 
         spellings = {
             "bf16": Spelling(
@@ -189,7 +189,7 @@ class LightningAdapter(Adapter):
             spellings["fixed_scale"] = Spelling(
                 "",
                 f"from {self._package.__name__}.plugins import MixedPrecision\n"
-                f"Trainer(..., precision=None, plugins={plugin})",
+                f"plugins={plugin}  # in Trainer, in place of precision",
             )
         return spellings
 

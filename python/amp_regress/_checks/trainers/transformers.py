@@ -107,8 +107,8 @@ class TransformersAdapter(Adapter):
 
     def spellings(self, has_narrow_weights: bool) -> dict[str, Spelling]:
         def lines(arguments: str, dtype: str) -> str:
-            weights = f"\nfrom_pretrained(..., dtype=torch.{dtype})" if has_narrow_weights else ""
-            return f"TrainingArguments(..., {arguments}){weights}"
+            weights = f"\ndtype=torch.{dtype}  # in from_pretrained" if has_narrow_weights else ""
+            return f"{arguments}  # in TrainingArguments{weights}"
 
         return {
             "bf16": Spelling("Use bf16", lines("bf16=True, fp16=False", "bfloat16")),

@@ -46,7 +46,7 @@ NO_FAST_ACCUM = Fp8Remedy(
     "no_fast_accum",
     ("fp8_fast_accumulation", "lost_precision"),
     "Turn fast accumulation off",
-    "torch._scaled_mm(..., use_fast_accum=False)  # with torchao, for each of its gemm_configs:\n"
+    "use_fast_accum=False  # in torch._scaled_mm; with torchao, for each of its gemm_configs:\n"
     "Float8LinearConfig(gemm_config_output=Float8GemmConfig(use_fast_accum=False))",
 )
 FP8_REMEDIES = (

@@ -6,6 +6,7 @@ import hashlib
 import io
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 from torch.utils.data import get_worker_info
 
 from amp_regress._emulation import stand_ins
+from amp_regress._observe.line_values import LineValues
 from amp_regress._script.inside.beginning import begin_alike
 from amp_regress._script.inside.endings import StepsDone, ending_of, flush_output
 from amp_regress._script.inside.followed_thread import FollowedThread
@@ -38,6 +40,10 @@ class Agent:
         self._refusals = Refusals()
         self._has_ended = self._ends_the_command = False
         self._for_good = contextlib.ExitStack()
+        self._values = LineValues()
+        self._notes_values = plan.trial is not None and pickle.loads(plan.trial).notes_values
+        if self._notes_values:
+            self._for_good.enter_context(self._values.noted())
         self.follow_this_thread()
         os.register_at_fork(after_in_child=self._after_fork)
         begin_alike(mailbox, plan, process)
@@ -48,7 +54,12 @@ class Agent:
         thread = threading.current_thread()
         if thread not in self._threads and not self._has_ended and get_worker_info() is None:
             self._threads[thread] = FollowedThread(
-                self._mailbox, self._plan, self._environment, self._after_step, self._at_limit
+                self._mailbox,
+                self._plan,
+                self._environment,
+                self._values,
+                self._after_step,
+                self._at_limit,
             )
 
     def end_this_thread(self, error: BaseException | None, is_abrupt: bool = False) -> None:
@@ -59,6 +70,8 @@ class Agent:
             self._refusals.forget(refusal)
             self._post([uncaught(refusal)])
         if followed is not None:
+            if error is not None and self._notes_values:
+                self._values.note_error(error)
             if threading.current_thread() is threading.main_thread() or followed.has_computed:
                 self._post(self._refusals.caught(followed.is_inside_a_step))
             followed.finish(None if refusal else ending_of(error), is_cut_short=bool(refusal))

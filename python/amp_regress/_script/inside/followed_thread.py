@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 
 from amp_regress._core import diagnosis
 from amp_regress._observe.events import Call, Listener
+from amp_regress._observe.line_values import LineValues
 from amp_regress._rerun.settings import Settings
 from amp_regress._script.inside.op_tracer import ScriptOpTracer
 from amp_regress._script.inside.position import PositionFeed
@@ -37,6 +38,7 @@ class FollowedThread(Listener):
         mailbox: Mailbox,
         plan: Plan,
         environment: dict[str, str],
+        values: LineValues,
         after_step: Callable[[], None],
         at_limit: Callable[["FollowedThread"], None],
     ) -> None:
@@ -64,6 +66,7 @@ class FollowedThread(Listener):
             if self._request.threads:
                 torch.set_num_threads(self._request.threads)
             run.tracer.fixed_scale = Settings.unpacked(self._request.written).loss_scale or 1.0
+            run.values = values if self._request.notes_values else None
             if not self._request.is_edited:
                 changes.append(Changes(run, self._request).precision.applied())
         run.tracer.on_row, run.steps.on_limit = self._on_row, self._on_limit

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from amp_regress._script.inside.source_edits import source_of
+from amp_regress._script.inside.source_edits import code_of
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class MainProgram:
             _put_first_on_path(str(Path(file).resolve().parent))
             loader = importlib.machinery.SourceFileLoader("__main__", file)
             vars(main).update(__file__=file, __cached__=None, __loader__=loader)
-            exec(compile(source_of(file), file, "exec", dont_inherit=True), vars(main))
+            exec(code_of(file), vars(main))
 
 
 def restart_with_edits(program: MainProgram) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import keyword
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -23,15 +24,16 @@ class Models:
     def __init__(self) -> None:
         self.view = ModelView()
         self.roots: dict[str, Module] = {}
-        self.files: dict[str, str] = {}
-        """For each model that has a variable: the file that it stands in."""
+        self.handles: dict[str, tuple[str, int, str]] = {}
+        """For each model: a file and a line that lead to its first call, and its name there."""
         self.on_change: Callable[[], None] = lambda: None
         self._without_weights: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def note(self, module: Module) -> bool:
         """Returns whether `module` is a model, or a part of one. A loss or a transform is not."""
         module = unwrapped(module)
-        if self.view.name_of(module) is not None:
+        if (name := self.view.name_of(module)) is not None:
+            self._note_handle(name.partition(".")[0])
             return True
         if module in self._without_weights:
             return False
@@ -39,6 +41,7 @@ class Models:
             self._without_weights.add(module)
             return False
         self._add(_outermost_holders([module], _live_modules()))
+        self._note_handle((self.view.name_of(module) or "").partition(".")[0])
         return True
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
@@ -92,15 +95,33 @@ class Models:
             self.view.add(name, root)
         self.on_change()
 
+    def _note_handle(self, name: str) -> None:
+        """A variable of the outermost frame that has one, or an attribute like `trainer.model`."""
+        if name in self.handles or (root := self.roots.get(name)) is None:
+            return
+        self.handles[name] = "", 0, ""
+        for frame in reversed(list(users_frames())):
+            variables = {k: x for k, x in frame.f_locals.items() if not k.startswith("_")}
+            for text, value in itertools.chain(variables.items(), _attributes_of(variables)):
+                if issubclass(type(value), Module) and unwrapped(value) is root:
+                    self.handles[name] = frame.f_code.co_filename, frame.f_lineno, text
+                    return
+
     def _name_for(self, root: Module) -> str:
         for frame in reversed(list(users_frames())):
             for name, value in [*frame.f_locals.items(), *frame.f_globals.items()]:
                 is_it = issubclass(type(value), Module) and unwrapped(value) is root
                 if is_it and _is_free(name, self.roots) and not name.startswith(("_", "self")):
-                    self.files[name] = frame.f_code.co_filename
                     return name
         names = ("model", *(f"model_{number}" for number in range(2, len(self.roots) + 3)))
         return next(name for name in names if _is_free(name, self.roots))
+
+
+def _attributes_of(variables: dict[str, object]) -> Iterator[tuple[str, Any]]:
+    for name, owner in variables.items():
+        with contextlib.suppress(AttributeError):
+            attributes = dict(object.__getattribute__(owner, "__dict__"))
+            yield from ((f"{name}.{key}", value) for key, value in attributes.items())
 
 
 def _is_free(name: str, taken: Iterable[str]) -> bool:

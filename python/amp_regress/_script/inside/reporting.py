@@ -69,7 +69,7 @@ def report_of(
         time_ns=ending.time_ns if ending else time.time_ns(),
         is_final=progress[0],
         reached_limit=progress[1],
-        result=Result(diagnosis.Trial(trace, watch if is_watched else None), narrow),
+        result=Result(diagnosis.Trial(trace, watch if is_watched else None), narrow, run.values),
         evidence=evidence,
         ending=ending,
         written=written.packed(),
@@ -80,10 +80,12 @@ def report_of(
         is_training=run.steps.is_training,
         is_on_gpu=run.is_on_gpu,
         first_step=run.steps.first_step,
-        models={
-            name: (type(root).__name__, run.models.files.get(name, ""))
+        models={name: x for name, x in run.models.handles.items() if name in run.models.roots},
+        trained_models=[
+            name
             for name, root in run.models.roots.items()
-        },
+            if any(each.requires_grad for each in root.parameters())
+        ],
         notes=[*(replay.notes if replay else []), *notes],
         gap=_gap_in(run.steps),
         recorded_failure=replay.recorded_failure if replay else None,

@@ -16,6 +16,7 @@ from amp_regress._core.diagnosis import Fault
 from amp_regress._emulation.context import Emulation, emulate, whole_command
 from amp_regress._errors import UnemulatedOpWarning
 from amp_regress._observe.events import Listener, Update
+from amp_regress._observe.line_values import LineValues
 from amp_regress._observe.observer import Observer
 from amp_regress._observe.training_setup import NARROW_NAMES, SetupListener, TrainingSetup
 from amp_regress._script.inside.models import Models
@@ -51,6 +52,8 @@ class ScriptRun(Listener):
         self.steps = ScriptSteps(self.models, limit, replay.first_step if replay else 0)
         self.setup = TrainingSetup()
         self.nonfinite_state: Fault | None = None
+        self.values: LineValues | None = None
+        """Only in a rerun that a patch may build on."""
         self._trains_on_gpu = False
         self.on_models: list[Callable[[], None]] = []
         """Called when the models are found, and when they change."""

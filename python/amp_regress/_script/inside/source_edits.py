@@ -1,32 +1,32 @@
-"""Gives a rerun edited lines as Python reads the source, so that no file is written."""
+"""Gives a rerun its patched code as Python reads the source, so that no file is written."""
 
+import contextlib
+import gc
 import importlib.machinery
-import importlib.util
+import linecache
 import os
 import runpy
-from collections.abc import Iterable
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from amp_regress._script.mailbox import EditedLine
+from amp_regress._patches.live import edited_functions
+from amp_regress._patches.patch import EditedFile, lines_in
 
-_edits: dict[str, dict[int, str]] = {}
-
-
-def source_of(file: str) -> bytes | str:
-    source = Path(file).read_bytes()
-    if (edits := _edits.get(os.path.realpath(file))) is None:
-        return source
-    lines = importlib.util.decode_source(source).split("\n")
-    return "\n".join(edits.get(n, line).rstrip("\n") for n, line in enumerate(lines, 1))
+_edited: dict[str, EditedFile] = {}
+_for_good = contextlib.ExitStack()
 
 
-def apply_at_import(lines: Iterable[EditedLine]) -> None:
-    for file, number, text in lines:
-        _edits.setdefault(os.path.realpath(file), {})[number] = text
-    if not _edits:
+def code_of(file: str) -> CodeType:
+    return _edited_code(file) or compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
+
+
+def apply_at_import(files: Sequence[EditedFile]) -> None:
+    if not files:
         return
+    _edited.update({os.path.realpath(each.path): each for each in files})
     loader: Any = importlib.machinery.SourceFileLoader
     get_code, read_script = loader.get_code, vars(runpy)["_get_code_from_file"]
 
@@ -39,9 +39,17 @@ def apply_at_import(lines: Iterable[EditedLine]) -> None:
         return (code or found[0], *found[1:]) if isinstance(found, tuple) else code or found
 
     loader.get_code, vars(runpy)["_get_code_from_file"] = get_edited_code, read_edited_script
+    modules = (getattr(each, "__dict__", {}) for each in list(sys.modules.values()))
+    loaded = {each.get("__file__") for each in modules if each.get("__name__") != "__main__"}
+    if by_the_server := [each for each in files if each.path in loaded]:
+        gc.unfreeze()  # Or its functions would not be found.
+        _for_good.enter_context(edited_functions(by_the_server))
 
 
 def _edited_code(file: str) -> CodeType | None:
-    if os.path.realpath(file) not in _edits:
+    if (edited := _edited.get(os.path.realpath(file))) is None:
         return None
-    return compile(source_of(file), file, "exec", dont_inherit=True)
+    # Triton and TorchScript compile a function's text, which they find by its line numbers.
+    if len(lines := lines_in(edited.text)) == len(lines_in(edited.original)):
+        linecache.cache[file] = len(edited.text), None, lines, file
+    return compile(edited.tree(), file, "exec", dont_inherit=True)

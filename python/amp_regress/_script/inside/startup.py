@@ -33,7 +33,7 @@ def start() -> None:
     if (program := MainProgram.of_this_process()) is not None:
         if plan.server is not None:
             hand_over(plan.server, program)
-        if plan.edited_lines:
+        if plan.edited_files:
             restart_with_edits(program)
     follow()
 
@@ -51,7 +51,7 @@ class _Process:
         self._name = mailbox.take_number(f"rank_{os.environ.get('RANK', '').replace('/', '')}")
         self._environment = dict(os.environ)
         self._agent: Agent | None = None
-        source_edits.apply_at_import(self._plan.edited_lines)
+        source_edits.apply_at_import(self._plan.edited_files)
         self._endings = Endings(self._begin_thread, self._end_thread, self._end, self._is_told)
         after_import("torch", self._start_agent)
 

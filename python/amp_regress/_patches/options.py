@@ -1,0 +1,108 @@
+"""Changes to a command's options: its own words, the files that they name, and its defaults."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import libcst as cst
+
+from amp_regress._patches.project import Change, Project
+from amp_regress._patches.source import Edit, keyword_of, string_in
+
+NewValue = Callable[[str, str], str | None]
+"""Takes an option's name and its value, and gives another value or None."""
+NewFlag = Callable[[str], str | None]
+"""Takes the name of a switch that is on, and gives another, or "" to have it off, or None."""
+
+_CONFIGS = (".json", ".sh", ".toml", ".yaml", ".yml")
+# As in `--dtype float16`, `precision: 16-mixed`, `"dtype": "float16"` and `DTYPE=float16`.
+_SETTING = re.compile(
+    r"""(?<![\w.-])([\w.-]+)["']?(?:[ \t]*[:=][ \t]*|[ \t]+)["']?(?=([\w.+-]+))"""
+)
+# As in `--fp16`, `fp16: true`, and DeepSpeed's `"fp16": {"enabled": true}`.
+_IS = r"""[ \t]*[:=]\s*(?:\{\s*"enabled":\s*)?"""
+_SWITCH = re.compile(
+    rf"""--(\w+)\b(?:[ =]([Tt]rue)\b|(?![ =]?[Ff]alse|[-=]))|\b(\w+)["']?{_IS}([Tt]rue)\b"""
+)
+_OPPOSITE = {"true": "false", "True": "False", "false": "true", "False": "True"}
+
+
+def with_options(
+    project: Project, text: str, new_value: NewValue, new_flag: NewFlag = lambda name: None
+) -> Iterator[Change]:
+    if project.words is None:
+        return
+    words = _changed_words(project.words, new_value, new_flag)
+    edits = list(_edits_of_configs(project, new_value, new_flag))
+    if words != project.words or edits:
+        yield Change(text, edits, words if words != project.words else None)
+    given = {word.partition("=")[0] for word in project.words}
+    for flag, default in _defaults_in(project):
+        if flag not in given and (new := new_value(flag, default)) is not None:
+            yield Change(text, words=(*project.words, flag, new))
+
+
+def _changed_words(old: tuple[str, ...], new_value: NewValue, new_flag: NewFlag) -> tuple[str, ...]:
+    words: list[str | None] = list(old)
+    for index, word in enumerate(old):
+        name, sign, value = word.rpartition("=")
+        previous, following = old[index - 1] if index else "", "".join(old[index + 1 : index + 2])
+        is_on = word.startswith("--") and "false" not in (value.lower(), following.lower())
+        if (sign or previous.startswith("-")) and (new := new_value(name or previous, value)):
+            words[index] = name + sign + new
+        elif is_on and (other := new_flag((name or word)[2:])) is not None:
+            words[index] = f"--{other}{sign}{value if sign else ''}" if other else None
+            if not other and following.lower() == "true":
+                words[index + 1] = None
+    return tuple(word for word in words if word is not None)
+
+
+def _edits_of_configs(project: Project, new_value: NewValue, new_flag: NewFlag) -> Iterator[Edit]:
+    for name in (word.rpartition("=")[2] for word in project.words or ()):
+        is_config = name.endswith(_CONFIGS) and Path(name).is_file()
+        if not is_config or (file := project.file(str(Path(name).absolute()))) is None:
+            continue
+        # A comment keeps its length, and so all else its place.
+        text = re.sub(r"(?m)(^|(?<=\s))#.*", lambda each: " " * len(each[0]), file.text)
+        for found in _SETTING.finditer(text):
+            if (new := new_value(found[1], found[2])) is not None:
+                # YAML would read a bare `no` as false.
+                is_bare = name.endswith(("yaml", "yml")) and text[found.end() - 1] not in "\"'"
+                yield Edit(
+                    file.path, *found.span(2), f'"{new}"' if is_bare and new == "no" else new
+                )
+        for found in _SWITCH.finditer(text):
+            switch, value = (1, 2) if found[1] else (3, 4)
+            if (other := new_flag(found[switch])) is None:
+                continue
+            off = re.search(rf"""\b{other}["']?{_IS}([Ff]alse)\b""", text) if other else None
+            if other and not off:
+                yield Edit(file.path, *found.span(switch), other)
+            elif found[value]:
+                yield Edit(file.path, *found.span(value), _OPPOSITE[found[value]])
+                yield from [Edit(file.path, *off.span(1), _OPPOSITE[off[1]])] if off else []
+            else:
+                yield Edit(file.path, *found.span(), "")
+
+
+def _defaults_in(project: Project) -> Iterator[tuple[str, str]]:
+    """Of argparse's and click's options."""
+    for source in project.sources_with(r"add_argument\(|\.option\("):
+        for call in source.calls("add_argument", "option"):
+            names = (string_in(each.value) or "" for each in call.args if each.keyword is None)
+            flag = next((name for name in names if name.startswith("--")), None)
+            default = keyword_of(call, "default")
+            if flag is not None and default is not None:
+                number = number_in(default)
+                yield flag, string_in(default) or ("" if number is None else f"{number:.17g}")
+
+
+def number_in(node: cst.CSTNode) -> float | None:
+    """Also for 2**20."""
+    match node:
+        case cst.Integer() | cst.Float():
+            return node.evaluated_value
+        case cst.BinaryOperation(left=left, operator=cst.Power(), right=cst.Integer() as exponent):
+            is_scale = number_in(left) == 2 and exponent.evaluated_value < 100
+            return float(2**exponent.evaluated_value) if is_scale else None
+    return None

@@ -1,0 +1,75 @@
+"""A patch, as text and as code. This module imports neither PyTorch nor LibCST."""
+
+import ast
+import difflib
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+BOM = "\ufeff"
+_LINES_OF_CONTEXT = 2
+
+
+def lines_in(text: str) -> list[str]:
+    """With their ends. Unlike `splitlines`, it counts lines as Python and git do."""
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+@dataclass(frozen=True)
+class EditedFile:
+    path: str
+    original: str
+    text: str
+    origins: tuple[int, ...] = field(compare=False)
+    """For each line of `text`, its number in `original`. A new one shares the next's."""
+
+    @staticmethod
+    def unchanged(path: str, text: str) -> "EditedFile":
+        return EditedFile(path, text, text, tuple(range(1, len(lines_in(text)) + 1)))
+
+    @property
+    def is_python(self) -> bool:
+        return not self.path.endswith((".json", ".sh", ".toml", ".yaml", ".yml"))
+
+    @property
+    def first_change(self) -> int:
+        pairs = zip(lines_in(self.original), lines_in(self.text), strict=False)
+        return next((n for n, (old, new) in enumerate(pairs, 1) if old != new), self.origins[-1])
+
+    def tree(self) -> ast.Module:
+        """With the original's line numbers, by which findings are compared and allowed."""
+        tree = ast.parse(self.text.removeprefix(BOM), self.path)
+        for node in ast.walk(tree):
+            place = vars(node)
+            if place.get("end_lineno") is not None:
+                place["lineno"] = self.origins[place["lineno"] - 1]
+                place["end_lineno"] = self.origins[place["end_lineno"] - 1]
+                if place["lineno"] == place["end_lineno"]:
+                    place["col_offset"] = min(place["col_offset"], place["end_col_offset"])
+        return tree
+
+    def diff(self) -> str:
+        """A user's file is named from the working folder, and a library's from its package."""
+        _, is_installed, inside = self.path.rpartition("-packages/")
+        name = inside if is_installed else os.path.relpath(Path(self.path).resolve())
+        name += "\t" * (" " in name)  # As git ends such a name.
+        old, new = lines_in(self.original), lines_in(self.text)
+        lines = difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", n=_LINES_OF_CONTEXT)
+        ending = "\n\\ No newline at end of file\n"
+        return "".join(line if line.endswith("\n") else line + ending for line in lines)
+
+
+@dataclass(frozen=True)
+class Patch:
+    files: tuple[EditedFile, ...] = ()
+    words: tuple[str, ...] | None = None
+    """The command's, if they change."""
+    setup: str = ""
+    """Lines to run on a step function's `model`, ahead of its first step."""
+    changes: tuple[str, ...] = field(default=(), compare=False)
+    """Each in words, to follow "a patch to"."""
+    last_place: tuple[str, int] | None = field(default=None, compare=False)
+
+    def diff(self) -> str:
+        return "".join(each.diff() for each in self.files)

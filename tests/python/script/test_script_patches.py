@@ -1,0 +1,149 @@
+"""What `--explain` verifies is the text that it prints, and that text cures the script."""
+
+import shlex
+import subprocess
+
+from scripts import HEAD
+
+TWO_ROUNDED_INPUTS = (
+    HEAD
+    + """\
+net = nn.Linear(32, 32).cuda()
+optimizer = torch.optim.AdamW(net.parameters())
+rates = torch.logspace(0, -2, 32).cuda()
+for _ in range(4):
+    times, places = torch.randint(2000, (2, 8, 1)).float().cuda()
+    early = (times.bfloat16().float() * rates).sin()  # when
+    near = (places.to(torch.bfloat16).float() * rates).cos()  # where
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = net(early + near).float().pow(2).mean()
+    loss.backward(); optimizer.step(); optimizer.zero_grad()"""
+)
+
+SAMPLER = (
+    HEAD
+    + """\
+class Sampler(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(4, 4)
+    def forward(self, x):
+        energy = (x * x).mean(-1, keepdim=True)
+        return self.mix(x / energy.sqrt())
+net = Sampler().cuda().half()
+with torch.no_grad():
+    for x in 400 * torch.randn(3, 8, 4):
+        net(x.cuda().half())
+"""
+)
+
+CONFIGURED = (
+    HEAD
+    + """\
+import yaml
+dtype = getattr(torch, yaml.safe_load(open(sys.argv[1]))["dtype"])
+net = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).cuda()
+optimizer = torch.optim.SGD(net.parameters(), 1e-3)
+for x in 1e5 * torch.randn(4, 4, 8):
+    with torch.autocast("cuda", dtype):
+        loss = net(x.cuda())[:, 0].pow(2).mean()
+    loss.backward(); optimizer.step(); optimizer.zero_grad()
+"""
+)
+
+LIBRARY = """\
+from torch import nn
+class Norm(nn.Module):
+    def forward(self, x):
+        return x * (x * x).mean(-1, keepdim=True).rsqrt()
+def network():
+    return nn.Sequential(nn.Linear(8, 8), Norm(), nn.Linear(8, 1))
+"""
+
+USES_LIBRARY = (
+    HEAD
+    + """\
+from shelf import network
+def main():
+    net = network().cuda()
+    optimizer = torch.optim.SGD(net.parameters(), 1e-3)
+    for x in 600 * torch.randn(4, 4, 8):
+        with torch.autocast("cuda"):
+            loss = net(x.cuda()).float().pow(2).mean()
+        loss.backward(); optimizer.step(); optimizer.zero_grad()
+main()
+"""
+)
+
+
+def apply(patch, folder):
+    subprocess.run(["git", "apply"], input=patch, cwd=folder, check=True, capture_output=True)
+
+
+def test_one_patch_covers_all_findings_and_keeps_a_bom_crlf_and_comments(project):
+    text = ("\ufeff" + TWO_ROUNDED_INPUTS).replace("\n", "\r\n")
+    (project.folder / "my train.py").write_bytes(text.encode())
+    result = project.run("--explain 'my train.py'", 1)
+    assert project.files() == {"my train.py": text.encode()}
+    (fix,) = result.answer["fixes"]
+    assert (len(result.answer["findings"]), fix["remaining"]) == (2, [])
+    assert fix["error_after"] < fix["error_before"] / 10
+    assert "the gradient error falls from" in result.stderr
+    assert "+    early = (times.float() * rates).sin()  # when\n" in result.stderr
+    patch = (result.out / "fix.patch").read_bytes()
+    assert patch == fix["patch"].encode()
+
+    apply(patch, project.folder)
+    expected = text.replace(".bfloat16()", "").replace(".to(torch.bfloat16)", "")
+    assert project.files() == {"my train.py": expected.encode()}
+    assert not (project.run("'my train.py'", 0).out / "fix.patch").exists()
+
+
+def test_inference_on_a_card_without_bf16_gets_a_patch_that_casts_back(project):
+    project.write("train.py", SAMPLER)
+    result = project.run("--explain --emulate t4 train.py", 1)
+    assert result.answer["cause"] == "result_too_large"
+    assert [fix["kind"] for fix in result.answer["fixes"]] == ["fp32_lines"]
+    assert "cast back" in result.answer["fixes"][0]["change"]
+    assert "Verified over 3 forward passes" in result.stderr
+    apply((result.out / "fix.patch").read_bytes(), project.folder)
+    project.run("--emulate t4 train.py", 0)
+
+
+def test_a_configuration_that_the_command_names_is_patched_as_a_copy(project):
+    project.write("train.py", CONFIGURED)
+    project.write("run.yaml", "# not float16 on a T4\ndtype: float16\n")
+    before = project.files()
+    fixes = project.run("--explain train.py run.yaml", 1).answer["fixes"]
+    assert project.files() == before
+    (fix,) = (each for each in fixes if each["kind"] == "bf16")
+    apply(fix["patch"].encode(), project.folder)
+    assert project.files() == before | {"run.yaml": b"# not float16 on a T4\ndtype: bfloat16\n"}
+
+
+def test_a_librarys_fault_gets_a_line_for_the_script_and_a_diff_for_upstream(project):
+    library = project.write("site-packages/shelf.py", LIBRARY)
+    project.write("train.py", "import sys; sys.path.append('site-packages')\n" + USES_LIBRARY)
+    original = project.files()["train.py"]
+    result = project.run("--explain --emulate t4 train.py", 1)
+    ours, theirs = ((result.out / x).read_bytes() for x in ("fix.patch", "upstream.patch"))
+    assert b'+    amp_regress.keep_in_fp32(net, "1")\n' in ours
+    assert result.answer["upstream"]["patch"].startswith("--- a/shelf.py\n")
+
+    apply(ours, project.folder)
+    project.run("--emulate t4 train.py", 0)
+    (project.folder / "train.py").write_bytes(original)
+    apply(theirs, library.parent)
+    project.run("--emulate t4 train.py", 0)
+
+
+def test_a_file_that_is_not_utf8_is_named_and_a_flag_is_still_found(project):
+    source = "# coding: latin-1\n# \xe9\n" + CONFIGURED.replace(
+        'yaml.safe_load(open(sys.argv[1]))["dtype"]', "sys.argv[2]"
+    )
+    (project.folder / "train.py").write_bytes(source.encode("latin-1"))
+    result = project.run("--explain train.py --dtype float16", 1)
+    assert "no patch to train.py was tried, because it is not UTF-8" in result.stderr
+    (fix,) = result.answer["fixes"]
+    assert shlex.split(fix["command"]) == ["python", "train.py", "--dtype", "bfloat16"]
+    assert (fix["patch"], (result.out / "fix.patch").exists()) == (None, False)
