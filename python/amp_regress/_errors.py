@@ -1,9 +1,9 @@
 class UnsupportedError(RuntimeError):
     """The code asked for something that cannot be emulated or rerun. The message says what to do.
 
-    `emulate` raises it for custom CUDA kernels, a Triton operation that it lacks, CUDA graphs,
-    other calls into the driver, a GPU that is not there, `CppFakeTensorMode`, and GPU code on a
-    thread that is not emulating.
+    `emulate` raises it for custom CUDA kernels, a Triton operation that it lacks, other calls
+    into the driver, a GPU that is not there, `CppFakeTensorMode`, and GPU code on a thread that is
+    not emulating.
 
     Without a GPU, PyTorch switches off each `torch.autocast("cuda")` and `GradScaler` as it is
     made. amp_regress switches on those that were made after its import, and raises this for older

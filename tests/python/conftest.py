@@ -24,6 +24,20 @@ os.environ["AMP_REGRESS_BUILD"] = os.path.realpath(
 os.register_at_fork(after_in_child=gc.freeze)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _keeps_modules_loaded():
+    """PyTorch and the package import parts of themselves late, which pytester would unload."""
+
+    def forget_test_modules(_):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("test_") and not Path(module.__file__).is_relative_to(ROOT):
+                del sys.modules[name]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("_pytest.pytester.SysModulesSnapshot.restore", forget_test_modules)
+        yield
+
+
 @pytest.fixture
 def project(tmp_path):
     """A folder for a user's scripts, in which `amp_regress python` can be run."""

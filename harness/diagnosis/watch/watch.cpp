@@ -85,6 +85,12 @@ void Watch::Observations::end_step() {
 std::vector<Finding> Watch::Observations::findings_so_far(bool allowed) {
   catch_up();
   std::vector<Finding> all = findings.findings();
+  // The shadow cannot measure an infinity, and would blame its harm on the roundings around it.
+  if (const std::optional<Fault> fault = faults.first_fault()) {
+    std::erase_if(all, [&](const Finding& finding) {
+      return finding.kind == FindingKind::rounding_error && finding.site.step >= fault->site.step;
+    });
+  }
   std::erase_if(all, [&](const Finding& finding) {
     return allow.allows(finding.site, name_of(finding.kind)) != allowed;
   });

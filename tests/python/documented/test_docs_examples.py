@@ -42,8 +42,6 @@ def run_pytest(pytester, monkeypatch):
     assert amp_regress.Gate
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    # PyTorch imports parts of itself late, and they cannot be imported twice.
-    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", lambda _: None)
 
     def run():
         result = pytester.runpytest_inprocess("-p", "amp_regress.pytest_plugin")

@@ -287,3 +287,13 @@ def test_a_large_frozen_weight_is_widened_by_slices_in_both_passes():
     )
     expected = float((ours - wanted).norm() / wanted.norm())
     assert watch.gradient_error == pytest.approx(expected, rel=0.01)
+
+
+def test_the_harm_of_a_hidden_overflow_is_not_blamed_on_rounding():
+    model = Around(lambda h: h * torch.rsqrt((h * h).mean(-1, keepdim=True)))
+    loss_of = lambda x, y: functional.cross_entropy(model(150 * x), y)  # noqa: E731
+    step = stepping(model, loss_of, dtype=torch.float16)
+    with amp_regress.watch(model) as watch:
+        for batch in classes(4):
+            step(batch)
+    assert (watch.first_fault.op, watch.findings) == ("aten::mul", [])

@@ -36,18 +36,6 @@ def run(pytester, monkeypatch):
     return run
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _keeps_modules_loaded():
-    """PyTorch imports parts of itself late, and they cannot be imported twice."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("_pytest.pytester.SysModulesSnapshot.restore", forget_test_modules)
-        yield
-
-
-def forget_test_modules(_):
-    sys.modules.pop("test_it", None)
-
-
 def statuses(cells):
     return {name: cell["status"] for name, cell in cells.items()}
 
