@@ -226,7 +226,8 @@ def test_fixes_for_a_half_model_say_what_else_to_change(gate):
         optimizer.step()
 
     answer = amp_regress.explain(model, step, labelled(), steps=3)
-    assert answer.fixes[-1].pytorch.startswith("model.to(torch.bfloat16)\nx = x.to(torch.bfloat16)")
+    assert answer.fixes[-1].pytorch == "model.to(torch.bfloat16)"
+    assert ".bfloat16()" in answer.fixes[-1].patch
 
 
 def recording_of(folder, loop, step, batches):
