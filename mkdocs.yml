@@ -24,6 +24,7 @@ nav:
       - how-to/bf16_trains_worse.md
       - how-to/train_in_fp8.md
       - how-to/fails_on_one_gpu.md
+      - how-to/large_models.md
       - how-to/allow_a_fault.md
       - how-to/guard_a_model_in_ci.md
       - how-to/record_a_long_run.md

@@ -1,4 +1,6 @@
 // Emulated work beside stock LibTorch in fp32, at its default settings, on one thread.
+// The values are ordinary. Tiles with products below 2^-100 or factors above 2^65 run 5 to 8 times
+// slower, because the quick kernel is not exact for them.
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <fmt/format.h>

@@ -22,6 +22,10 @@ from safetensors.torch import save_file
 
 ALL_LAYERS = 32
 MOST_GB = 24
+# The peak varies from run to run by more than one layer adds, so few layers give no slope.
+# A layer's weights take 0.436 GB. Its adapters, their state and its checkpoint take 0.042 more,
+# which is eight times what they took in 4 to 32 layers of an eighth of the width.
+GB_PER_LAYER = 0.48
 
 SCRIPT = """\
 import sys, time
@@ -126,6 +130,8 @@ def main() -> int:
     if few < many < ALL_LAYERS:
         reach = (ALL_LAYERS - many) / (many - few)
         rows[ALL_LAYERS] = [b + reach * (b - a) for a, b in zip(rows[few], rows[many], strict=True)]
+        peaks = (rows[x][0] + GB_PER_LAYER * (ALL_LAYERS - x) for x in options.layers)
+        rows[ALL_LAYERS][0] = max(peaks)
         print_row("extrapolated to all layers", rows[ALL_LAYERS])
     return rows[max(rows)][0] > MOST_GB
 

@@ -90,6 +90,9 @@ Explanation with_reruns(const Evidence& evidence, Trials& trials, const ExplainO
     explanation.notes.push_back(
         "no loss was compared with fp32's, because the rerun in fp32 threw " + *error);
   }
+  if (const Trial* const control = trials.known_control()) {
+    explanation.control_steps = control->trace.steps;
+  }
   explanation.seconds = seconds_after(start);
   return explanation;
 }

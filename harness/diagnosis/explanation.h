@@ -58,6 +58,7 @@ struct Explanation {
   std::vector<std::string> notes;  ///< What the answer does not cover.
   int first_step = 0;
   std::vector<StepRecord> own_steps;  ///< For the page's curves.
+  std::vector<StepRecord> control_steps;
   double seconds_to_locate = 0;
   double seconds = 0;
 };

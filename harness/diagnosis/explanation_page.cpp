@@ -99,6 +99,11 @@ class ModuleRows {
   }
 
   void move_to_end() { next_ = rows_.end(); }
+  /// Where a module belongs whose values were never finite.
+  void move_past_last_output() {
+    const auto has_output = [](const ModuleRow& row) { return row.output_error.has_value(); };
+    next_ = std::find_if(rows_.rbegin(), rows_.rend(), has_output).base();
+  }
   [[nodiscard]] std::vector<ModuleRow> all() const { return {rows_.begin(), rows_.end()}; }
 
  private:
@@ -126,7 +131,7 @@ std::vector<ModuleRow> module_rows(const Explanation& explanation) {
     rows[one.module].gradient_error = one.gradient_error;
   }
   const auto mark = [&](const Site& site) {
-    rows.move_to_end();
+    rows.move_past_last_output();
     if (site.phase != Phase::update) rows[site.path()].is_marked = true;
   };
   if (const auto& fault = explanation.first_fault) {
@@ -161,6 +166,10 @@ std::vector<RunCurves> runs_of(const Explanation& explanation) {
   };
   if (!explanation.is_training || explanation.own_steps.empty()) return runs;
   add(RunCurves::Role::run, "this run", explanation.own_steps);
+  add(RunCurves::Role::control, "fp32", explanation.control_steps);
+  if (const auto& fixes = explanation.fixes; !fixes.empty()) {
+    add(RunCurves::Role::fixed, fixes.size() == 1 ? "with the fix" : "with fix 1", fixes[0].steps);
+  }
   return runs;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "harness/diagnosis/findings/finding.h"
+#include "harness/trace/trace.h"
 
 namespace amp_regress {
 
@@ -26,6 +27,7 @@ struct Fix {
   std::string result;  ///< What the rerun measured, to follow a colon; empty if it was not watched.
   std::optional<double> error_before;  ///< Of the gradients, or else of the outputs.
   std::optional<double> error_after;
+  std::vector<StepRecord> steps;  ///< Of the rerun, for the page's curves.
   std::vector<Finding> remaining;
   std::vector<std::string> modules;          ///< To keep in fp32, or in bf16.
   std::optional<double> multiply_add_share;  ///< Of the model's, those that it widens.

@@ -114,6 +114,7 @@ bool are_trials_costly(const Evidence& evidence) {
 Fix verified(Fix fix, const Settings& settings, const Evidence& evidence, Trials& trials) {
   const TrainingLoop& loop = trials.loop();
   const Trial& trial = *trials.whole(settings);
+  fix.steps = trial.trace.steps;
   fix.verified_steps = static_cast<int>(trial.trace.steps.size());
   // A script that raised in its first forward pass had not shown that it trains.
   fix.is_training = loop.is_training || trial.measured.gradient_error;

@@ -131,6 +131,7 @@ const Trial* Trials::unwatched_control(int weights_seed) {
   const bool watched = std::exchange(watches_, false);
   const Trial* const trial = run(settings, loop_.steps);
   watches_ = watched;
+  if (weights_seed == 0) known_control_ = trial;
   return trial;
 }
 

@@ -74,6 +74,9 @@ class Trials {
   const Trial* control_run() { return unwatched_control(0); }
   [[nodiscard]] bool has_run_control() const { return has_run_control_; }
 
+  /// The same, or null if nothing has needed it.
+  [[nodiscard]] const Trial* known_control() const { return known_control_; }
+
   /// What the control threw, if it has been run.
   [[nodiscard]] const std::optional<std::string>& control_error() const { return control_error_; }
 
@@ -111,6 +114,7 @@ class Trials {
   std::optional<int> whole_steps_;
   bool has_run_control_ = false;
   std::map<int, Patch> patches_;
+  const Trial* known_control_ = nullptr;
   std::optional<std::string> control_error_;
   std::map<Key, std::optional<Trial>> trials_;
 };

@@ -5,6 +5,9 @@ const data = JSON.parse(byId("data").textContent);
 // Up to this many modules, a table is easier to read than a plot.
 const mostInTable = 24;
 
+// Ordinary rounding to bf16 stays below this.
+const leastNotableError = 0.01;
+
 const percentText = (share) => (share === undefined ? "–" : `${numberText(100 * share, share < 1 ? 2 : 3)}%`);
 const bitsText = (bits) => (bits === undefined ? "–" : bits.toFixed(1));
 
@@ -81,7 +84,7 @@ function depthSection(width) {
   return html("section", { id: "depth" },
     html("h2", {}, "Through the model"),
     html("p", {}, "In the order of the forward pass. ",
-      rise && ["The error rises most in ", html("code", {}, breakable(data.modules[rise.index].name)),
+      rise?.to >= leastNotableError && ["The error rises most in ", html("code", {}, breakable(data.modules[rise.index].name)),
                `, from ${percentText(rise.from)} to ${percentText(rise.to)}.`]),
     count <= mostInTable ? moduleTable() : [depthPlots(width, rise?.index ?? 0), table]);
 }

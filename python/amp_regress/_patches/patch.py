@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from amp_regress._patches.cells import notebook_of, with_cell
+
 BOM = "\ufeff"
 _LINES_OF_CONTEXT = 2
 
@@ -51,10 +53,13 @@ class EditedFile:
 
     def diff(self) -> str:
         """A user's file is named from the working folder, and a library's from its package."""
-        _, is_installed, inside = self.path.rpartition("-packages/")
-        name = inside if is_installed else os.path.relpath(Path(self.path).resolve())
+        path, texts = self.path, (self.original, self.text)
+        if (notebook := notebook_of(path)) and (whole := with_cell(path, self.text)):
+            path, texts = str(notebook), whole
+        _, is_installed, inside = path.rpartition("-packages/")
+        name = inside if is_installed else os.path.relpath(Path(path).resolve())
         name += "\t" * (" " in name)  # As git ends such a name.
-        old, new = lines_in(self.original), lines_in(self.text)
+        old, new = map(lines_in, texts)
         lines = difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", n=_LINES_OF_CONTEXT)
         ending = "\n\\ No newline at end of file\n"
         return "".join(line if line.endswith("\n") else line + ending for line in lines)

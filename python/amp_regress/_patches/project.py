@@ -11,6 +11,7 @@ import libcst as cst
 
 from amp_regress._observe.line_values import Line, LineValues
 from amp_regress._observe.source_lines import owner_of, shown_path
+from amp_regress._patches.cells import as_python, notebook_of
 from amp_regress._patches.patch import BOM, EditedFile, Patch
 from amp_regress._patches.program import Program
 from amp_regress._patches.source import Edit, Node, Source, edited
@@ -48,6 +49,8 @@ class Project:
             return None
         except OSError:  # A notebook's cell has no file.
             text = "" if self.is_command else "".join(linecache.getlines(path))
+            if notebook_of(path):
+                text = as_python("".join(linecache.getlines(path)))
         if re.search(r"\r(?!\n)", text):
             self.unreadable[shown_path(path)] = "a line of it ends with a lone carriage return"
             return None

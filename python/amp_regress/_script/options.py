@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from amp_regress._patches.cells import read_cells
 from amp_regress._script.help_notes import NOTES
-from amp_regress._script.notebooks.cells import read_cells
 
 EXIT_BAD_CALL = 2
 EXIT_INTERRUPTED = 128 + signal.SIGINT

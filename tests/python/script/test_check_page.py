@@ -55,7 +55,7 @@ def assert_fits(page):
 
 def test_a_fault_with_its_source_and_its_fix(project, page_of):
     project.write("train <b>.py", TRAINING)
-    page = page_of(project.run("--explain --emulate t4 'train <b>.py' 2000", 1))
+    page = page_of(result := project.run("--explain --emulate t4 'train <b>.py' 2000", 1))
     line = line_of(TRAINING, "x * x")
     assert page.one("h1").text == "The loss is not finite"
     assert page.one(".what-ran").text.endswith("in fp16 on an emulated Tesla T4")
@@ -63,6 +63,11 @@ def test_a_fault_with_its_source_and_its_fix(project, page_of):
     assert page.each("mark", "node.dataset.gutter") == [str(line)]
     assert page.one("mark").text.strip() == "return (x * x).clamp_min(1).log()"
     assert "class Square" in page.one("pre").text
+
+    assert page.each("pre.patch")[0] == result.answer["fixes"][0]["patch"]
+    added = [x for x in result.answer["fixes"][0]["patch"].splitlines(True)[2:] if x[0] == "+"]
+    assert page.each("ins")[: len(added)] == added != []
+    assert page.each("#steps figure:first-of-type .curve.fixed") != []
 
     assert page.each("tr.marked th") == ["net.square"]
     assert page.each("tr.marked td")[2].startswith("-6.")  # x * x is 68 times too large.
@@ -96,6 +101,15 @@ def test_the_depth_plot_shows_where_the_error_enters(project, page_of):
     assert HOSTILE in page.one("mark").text
     assert page.each("img") == []
     assert_fits(page)
+
+
+def test_a_sound_run_is_drawn_beside_fp32s(project, page_of):
+    project.write("train.py", TRAINING)
+    page = page_of(project.run("--explain --steps 4 train.py 1", 0))
+    assert page.one("header.is-good h1").text == "Healthy"
+    assert page.each("#steps .legend li") == ["this run", "fp32"]
+    ours, theirs = (float(x.split()[-1]) for x in page.each("#steps .readout > span")[:2])
+    assert 0 < abs(ours - theirs) < 0.01
 
 
 def test_a_run_that_was_not_seen_has_no_plot(project, page_of):

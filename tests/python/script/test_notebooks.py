@@ -1,6 +1,7 @@
 """`check` on an .ipynb, the cell magic, and how results display in a notebook."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -40,6 +41,14 @@ def test_a_notebook_is_checked_in_its_folder_and_a_fault_has_its_cell(project):
     assert "class Square" in (result.out / "report.html").read_text()
     assert result.answer["private"]["written"] == [str(project.folder / "work/result.txt")]
     assert project.files() == before
+
+
+def test_a_notebook_gets_a_patch_that_git_applies(project):
+    project.write("a.ipynb", notebook("factor = 2000  # é", f"%%time\n{MODEL.rstrip()}", LOOP))
+    result = project.check("--explain a.ipynb", 1)
+    subprocess.run(["git", "apply", result.out / "fix.patch"], cwd=project.folder, check=True)
+    assert "".join(json.loads(project.files()["a.ipynb"])["cells"][2]["source"])[:7] == "%%time\n"
+    project.check("a.ipynb", 0)
 
 
 def test_an_error_in_a_notebook_names_its_cell(project):

@@ -20,7 +20,7 @@ _for_good = contextlib.ExitStack()
 
 
 def code_of(file: str) -> CodeType:
-    return _edited_code(file) or compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
+    return edited_code(file) or compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
 
 
 def apply_at_import(files: Sequence[EditedFile]) -> None:
@@ -31,11 +31,11 @@ def apply_at_import(files: Sequence[EditedFile]) -> None:
     get_code, read_script = loader.get_code, vars(runpy)["_get_code_from_file"]
 
     def get_edited_code(self: Any, name: str) -> Any:
-        return _edited_code(self.path) or get_code(self, name)
+        return edited_code(self.path) or get_code(self, name)
 
     def read_edited_script(*arguments: str) -> Any:
         """multiprocessing's children get the main script this way."""
-        found, code = read_script(*arguments), _edited_code(arguments[-1])
+        found, code = read_script(*arguments), edited_code(arguments[-1])
         return (code or found[0], *found[1:]) if isinstance(found, tuple) else code or found
 
     loader.get_code, vars(runpy)["_get_code_from_file"] = get_edited_code, read_edited_script
@@ -46,7 +46,7 @@ def apply_at_import(files: Sequence[EditedFile]) -> None:
         _for_good.enter_context(edited_functions(by_the_server))
 
 
-def _edited_code(file: str) -> CodeType | None:
+def edited_code(file: str) -> CodeType | None:
     if (edited := _edited.get(os.path.realpath(file))) is None:
         return None
     # Triton and TorchScript compile a function's text, which they find by its line numbers.

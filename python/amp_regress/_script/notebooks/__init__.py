@@ -1,1 +1,1 @@
-"""`cells` reads an .ipynb, `__main__` runs it as a command, and `magic` checks a cell."""
+"""`__main__` runs an .ipynb as a command, and `magic` checks a cell of a running notebook."""

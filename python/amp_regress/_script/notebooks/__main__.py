@@ -13,12 +13,8 @@ import types
 from pathlib import Path
 from typing import Any
 
-from amp_regress._script.notebooks.cells import read_cells
-
-# These say how a cell is shown, timed or checked. IPython would run such a cell under another name.
-_IDLE_MAGICS = re.compile(
-    r"^(%%(time|capture|amp_regress)|%matplotlib|%(re)?load_ext +amp_regress)\b.*", re.MULTILINE
-)
+from amp_regress._patches.cells import as_python, read_cells
+from amp_regress._script.inside.source_edits import edited_code
 
 
 def run(notebook: Path) -> None:
@@ -30,7 +26,7 @@ def run(notebook: Path) -> None:
     vars(main)["__builtins__"] = builtins
     vars(builtins).update(display=_display, get_ipython=_shell)
     for name, source in cells.items():
-        code = _compiled(name, _IDLE_MAGICS.sub("", source))
+        code = edited_code(name) or _compiled(name, as_python(source))
         if inspect.iscoroutine(result := eval(code, vars(main))):
             asyncio.run(result)
 

@@ -15,13 +15,14 @@ from amp_regress._core import diagnosis
 from amp_regress._emulation import stand_ins
 from amp_regress._emulation.context import emulate
 from amp_regress._observe.allow import allow_rules
+from amp_regress._observe.line_values import LineValues
+from amp_regress._patches.cells import remember
 from amp_regress._rerun.settings import DEFAULT_GPU
 from amp_regress._script.check import first_explanation
 from amp_regress._script.inside.endings import StepsDone, ending_of
 from amp_regress._script.inside.followed_thread import FollowedThread
 from amp_regress._script.inside.refusals import Refusals, refusal_in, uncaught
 from amp_regress._script.mailbox import Gap, Mailbox, Plan
-from amp_regress._script.notebooks.cells import remember
 from amp_regress._script.options import Command, step_count
 from amp_regress._script.runs import Seen
 
@@ -75,7 +76,7 @@ def check_cell(shell: Any, line: str, cell: str) -> CellVerdict:
     with tempfile.TemporaryDirectory() as folder:
         mailbox = Mailbox(Path(folder))
         mailbox.open(plan)
-        followed = FollowedThread(mailbox, plan, {}, lambda: None, _stop)
+        followed = FollowedThread(mailbox, plan, {}, LineValues(), lambda: None, _stop)
         try:
             exec(code, shell.user_global_ns, shell.user_ns)
         except BaseException as raised:
