@@ -1,9 +1,9 @@
-"""What `watch`, with its findings, adds to an emulated training step.
+"""What `watch`, with its fp32 shadow and its findings, adds to an emulated training step.
 
-    python benchmarks/watch_cost.py [--steps 32] [--rounds 3]
+    python benchmarks/watch_cost.py [--rounds 3]
 
-It compares the process's CPU time with and without, in turns, and exits with 1 if a model takes
-over 1.5 times as long.
+It compares the process's CPU time with and without, in turns: over the first two steps, which are
+both examined, and over 100. It exits with 1 if a target is missed.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from torch import nn
 
 import amp_regress
 
-MOST_RATIO = 1.5
+MOST_RATIOS = {2: 2.0, 100: 1.25}
+"""By the number of steps."""
 
 Workload = tuple[nn.Module, torch.Tensor]
 
@@ -58,27 +59,30 @@ def seconds(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    worst = 0.0
-    print("| Model, on an emulated A100 | Step, ms | Watched, over that |\n| --- | --- | --- |")
+    is_missed = False
+    print("| Model, on an emulated A100 | Step, ms | An examined step | 100 steps |")
+    print("| --- | --- | --- | --- |")
     for build in (transformer, convolutional):
         for name, dtype, is_pure in (
             ("bf16 autocast", torch.bfloat16, False),
             ("fp16 autocast", torch.float16, False),
             ("bf16 weights", torch.bfloat16, True),
         ):
-            with amp_regress.emulate("a100"):
-                rounds = [
-                    [seconds(build, dtype, is_pure, options.steps, on) for on in (False, True)]
-                    for _ in range(options.rounds)
-                ]
-            plain, watched = (min(times) for times in zip(*rounds, strict=True))
-            worst = max(worst, watched / plain)
-            step = 1000 * plain / options.steps
-            print(f"| {build.__name__}, {name} | {step:.1f} | {watched / plain:.2f} |", flush=True)
-    return int(worst > MOST_RATIO)
+            ratios = []
+            for steps, most in MOST_RATIOS.items():
+                with amp_regress.emulate("a100"):
+                    rounds = [
+                        [seconds(build, dtype, is_pure, steps, on) for on in (False, True)]
+                        for _ in range(options.rounds)
+                    ]
+                plain, watched = (min(times) for times in zip(*rounds, strict=True))
+                is_missed = is_missed or watched > most * plain
+                ratios.append(f"{watched / plain:.2f}x")
+            row = [f"{build.__name__}, {name}", f"{1000 * plain / steps:.1f}", *ratios]
+            print(f"| {' | '.join(row)} |", flush=True)
+    return int(is_missed)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,10 @@ inline constexpr double harmful_gain = 32;
 /// The same for a comparison: its wrong answers, as a share of the rarer answer.
 inline constexpr double harmful_comparison_error = 0.1;
 
+/// Of the indices that `bucketize` gives for positions or data. A network's own outputs do not
+/// count, since they are uncertain by far more than a bucket.
+inline constexpr double harmful_bucket_error = 0.2;
+
 /// Once the loss has diverged from fp32's, less is enough to name the op: an error of this size,
 /// of whose square one line makes this share.
 inline constexpr double telling_gradient_error = 0.1;
@@ -30,6 +34,10 @@ inline constexpr double harmful_output_error = 0.2;
 /// Of an output's variation along its last axis, as in a forecast whose level is far from 0. At
 /// half, the format has about two values for the whole variation.
 inline constexpr double harmful_variation_error = 0.5;
+
+/// A value that is taken out of 16 bits after the model counts as an output too, if its whole error
+/// is below this. With more it is a difference, such as a script's own comparison with fp32.
+inline constexpr double error_of_a_level = 0.02;
 
 /// The share of a ranking's picks that fp32 would not make. A sound router swaps about 1%.
 inline constexpr double harmful_choice_error = 0.05;

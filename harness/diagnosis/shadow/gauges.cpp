@@ -4,6 +4,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "harness/trace/shadow_thresholds.h"
 
@@ -66,12 +67,22 @@ void Gauges::measure_output(const at::Tensor& output, int number) {
   meter_.then([this, gaps = gaps_of(output, Masks::leave_out), number, weight] {
     enter(Subject::outputs, number, gaps, weight);
   });
+  measure_variation(output, number, std::numeric_limits<double>::infinity());
+}
+
+void Gauges::measure_result(const at::Tensor& result, int place) {
+  measure_variation(result, -1 - place, thresholds::error_of_a_level);
+}
+
+void Gauges::measure_variation(const at::Tensor& output, int number, double most_error) {
   constexpr std::int64_t shortest_line = 8;  // Fewer values may be close by chance.
   if (output.dim() == 0 || output.size(-1) < shortest_line || output.is_complex()) return;
   const Gaps gaps = gaps_of(output, [&](const at::Tensor& values, const at::Tensor& exact) {
     return meter_.gap_in_variation(values, exact, -1);
   });
-  meter_.then([this, gaps, number, weight] { enter(Subject::variation, number, gaps, weight); });
+  meter_.then([this, gaps, number, most_error, weight = count_of(output)] {
+    if (gaps.blame->relative_error() < most_error) enter(Subject::variation, number, gaps, weight);
+  });
 }
 
 void Gauges::measure_drift(const at::Tensor& tensor, const at::Tensor& at_first) {
@@ -137,8 +148,9 @@ void Gauges::note_use(const WideOp& op, const ObservedOp& observed) {
   if (is_differentiated) {
     return meter_.then([this, places] {
       for (const int place : places) {
-        ledger_.at(Subject::choices, place).is_trained_on = true;
-        ledger_.at(Subject::comparisons, place).is_trained_on = true;
+        for (const Subject subject : {Subject::choices, Subject::comparisons, Subject::buckets}) {
+          ledger_.at(subject, place).is_trained_on = true;
+        }
       }
     });
   }
@@ -167,20 +179,26 @@ void Gauges::measure_decisions(WideOp& op, int place) {
   }
   const bool compares = result.scalar_type() == at::kBool && result.numel() > 0;
   const Gap* const trues = compares ? meter_.share_of(exact) : nullptr;
+  bool finds_buckets = at::isIntegralType(result.scalar_type(), /*includeBool=*/false);
   std::vector<std::shared_ptr<const Blame>> sides;
   for (const at::Tensor& input : op.inputs()) {
-    if (const Twin* const twin = twins_.find(input)) sides.push_back(twin->blame);
+    const Twin* const twin = twins_.find(input);
+    if (twin == nullptr) continue;
+    sides.push_back(twin->blame);
+    finds_buckets = finds_buckets && twin->is_constant;
   }
-  meter_.then([this, gaps, trues, sides, place, weight = count_of(result)]() mutable {
-    enter(Subject::decisions, place, gaps, weight);
-    if (trues == nullptr) return;
-    // Most answers of a comparison are the same, as in a table of overlaps, and tell nothing.
-    const double rarer = std::min(trues->error(), 1 - trues->error());
-    const double telling = std::max(rarer, gaps.of_version[0]->error());
-    gaps.blame = std::ranges::max(sides, {}, &Blame::error);
-    enter(Subject::comparisons, place, gaps, weight).blame.size -= weight * (1 - telling);
-  });
-  if (compares) picks_[result] = {place};
+  meter_.then(
+      [this, gaps, trues, finds_buckets, sides, place, weight = count_of(result)]() mutable {
+        enter(Subject::decisions, place, gaps, weight);
+        gaps.blame = std::ranges::max(sides, {}, &Blame::error);
+        if (finds_buckets) enter(Subject::buckets, place, gaps, weight);
+        if (trues == nullptr) return;
+        // Most answers of a comparison are the same, as in a table of overlaps, and tell nothing.
+        const double rarer = std::min(trues->error(), 1 - trues->error());
+        const double telling = std::max(rarer, gaps.of_version[0]->error());
+        enter(Subject::comparisons, place, gaps, weight).blame.size -= weight * (1 - telling);
+      });
+  if (compares || finds_buckets) picks_[result] = {place};
 }
 
 }  // namespace amp_regress

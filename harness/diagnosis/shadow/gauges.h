@@ -17,6 +17,8 @@ class Gauges {
   void measure_gradient(const at::Tensor& gradient, int module, double loss_scale);
   void measure_changed_gradient(const at::Tensor& gradient);
   void measure_output(const at::Tensor& output, int number);
+  /// For what the code after a model takes out of 16 bits, such as a forecast in its own units.
+  void measure_result(const at::Tensor& result, int place);
 
   /// For a frozen tensor that has been written again, and held `at_first` when the step began.
   void measure_drift(const at::Tensor& tensor, const at::Tensor& at_first);
@@ -42,6 +44,7 @@ class Gauges {
 
   Gaps gaps_of(const at::Tensor& real, const Compare& compare);
   Gaps gaps_of(const at::Tensor& real, Masks masks);
+  void measure_variation(const at::Tensor& output, int number, double most_error);
   /// Inside a callback of the meter.
   Deviation& enter(Subject subject, int number, const Gaps& gaps, double weight);
 

@@ -22,7 +22,7 @@ struct SubjectRule {
 
 SubjectRule rule_of(Subject subject) {
   constexpr double magnified = thresholds::harmful_magnified_error;
-  constexpr std::array<SubjectRule, 9> rules{{
+  constexpr std::array<SubjectRule, 10> rules{{
       {EffectOn::gradients, thresholds::harmful_gradient_error, magnified},
       {EffectOn::gradients, thresholds::harmful_gradient_error, magnified},
       {EffectOn::choices, thresholds::harmful_choice_error},
@@ -30,6 +30,7 @@ SubjectRule rule_of(Subject subject) {
       {EffectOn::outputs, thresholds::harmful_variation_error},
       {EffectOn::state, std::numeric_limits<double>::min()},  // In fp32, it would not move at all.
       {EffectOn::choices, never, thresholds::harmful_comparison_error},
+      {EffectOn::choices, thresholds::harmful_bucket_error},
       {EffectOn::gradients},
       {EffectOn::choices},
   }};
@@ -55,7 +56,9 @@ bool is_harmful(Subject subject, const Deviation& deviation, double largest_size
                            ? std::min(rule.harmful_error, rule.harmful_if_magnified)
                            : rule.harmful_error;
   if (relative_error_in(subject, blame.error, size) < limit) return false;
-  if (subject == Subject::comparisons) return blame.error >= thresholds::fewest_wrong_choices;
+  if (subject == Subject::comparisons || subject == Subject::buckets) {
+    return blame.error >= thresholds::fewest_wrong_choices;
+  }
   return subject != Subject::choices || is_broken_ranking(blame) ||
          ((deviation.is_trained_on || deviation.is_in_module) &&
           blame.size >= thresholds::fewest_choices &&
@@ -194,8 +197,8 @@ void Ledger::end_step(bool trains, bool complete) {
   for (const auto& [key, deviation] : step) {
     const Subject subject = key.first;
     const bool is_output = rule_of(subject).on == EffectOn::outputs;
-    const bool is_idle = (subject == Subject::choices || subject == Subject::comparisons) &&
-                         trains && !deviation.is_trained_on;
+    const bool is_idle = rule_of(subject).on == EffectOn::choices &&
+                         subject != Subject::decisions && trains && !deviation.is_trained_on;
     if (is_idle || deviation.blame.size == 0 || (is_output && trains)) continue;
     has_result = has_result || is_output || subject == Subject::gradients;
     History& history = histories_[key];

@@ -23,6 +23,7 @@ enum class Subject : std::uint8_t {
   variation,    ///< Of one output, along its last axis.
   drift,        ///< Of frozen tensors.
   comparisons,  ///< Of one op, beside the count of its rarer answer.
+  buckets,      ///< That one op finds for positions or data.
   module_gradients,
   decisions,  ///< The masks or signs of one op.
 };

@@ -37,7 +37,8 @@ Treatment treatment_of(const c10::OperatorHandle& op, std::string_view name, Rol
   }
   if (role == Role::copy) return Treatment::cast;
   if (is_among(name, "sign sgn round floor ceil trunc floor_divide heaviside gt ge lt le") ||
-      has_word(name, "quantize") || schema.argumentIndexWithName("rounding_mode")) {
+      is_among(name, "bucketize searchsorted") || has_word(name, "quantize") ||
+      schema.argumentIndexWithName("rounding_mode")) {
     return Treatment::decision;
   }
   const bool gives_indices = schema.returns().size() == 2 && (name == "max" || name == "min");

@@ -67,6 +67,7 @@ class Shadow::Run {
   void follow_frozen_write(const ObservedOp& observed, WideOp& op);
   void forget_written(const WideOp& op);
   [[nodiscard]] bool casts_weights(const WideOp& op) const;
+  [[nodiscard]] bool takes_result(const WideOp& op) const;
   const NamedMemory* name_of(const at::Tensor& tensor);
   void make_way_on(const at::Tensor& tensor);
   void give_up();
@@ -233,6 +234,13 @@ bool Shadow::Run::casts_weights(const WideOp& op) const {
   return result.numel() > largest_lasting_twin || (is_parameter && is_matrix(result));
 }
 
+// As `.float()` or `.cpu()` does after the model, in a run that does not train.
+bool Shadow::Run::takes_result(const WideOp& op) const {
+  return !trains_ && !is_setting_up_ && !sites_.is_in_module() &&
+         op.traits().treatment == Treatment::cast && op.inputs().size() == 1 &&
+         op.inputs()[0].element_size() == 2 && !op.inputs()[0].requires_grad();
+}
+
 void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
   const Treatment treatment = op.traits().treatment;
   const bool reads_twin = follower_.reads_twin(op);
@@ -242,13 +250,14 @@ void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
   if (reads_twin && treatment == Treatment::ranking && is_forward) {
     gauges_.measure_choices(op, place(), sites_.is_in_module());
   }
-  const bool compares = is_forward && treatment == Treatment::decision &&
-                        op.results().at(0).scalar_type() == at::kBool;
+  const bool compares =
+      is_forward && treatment == Treatment::decision && !op.results().at(0).is_floating_point();
   const bool tests_suspects = (treatment == Treatment::decision || op.traits().name == "relu") &&
                               sites_.phase() != Phase::update && ledger_.has_suspects();
   if (reads_twin && (compares || tests_suspects)) {
     gauges_.measure_decisions(op, place());
   }
+  if (reads_twin && is_forward && takes_result(op)) gauges_.measure_result(op.inputs()[0], place());
   if (treatment == Treatment::fresh || treatment == Treatment::decision ||
       std::ranges::none_of(op.results(), can_have_twin)) {
     return forget_written(op);

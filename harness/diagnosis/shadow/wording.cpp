@@ -10,7 +10,9 @@ namespace {
 
 FindingKind kind_of_damage(Subject subject, const Share& share, const CodePlaces& places) {
   if (subject == Subject::drift) return FindingKind::rounding_error;
-  if (subject == Subject::variation) return FindingKind::merged_values;
+  if (subject == Subject::variation || subject == Subject::buckets) {
+    return FindingKind::merged_values;
+  }
   if (subject == Subject::choices) return FindingKind::cancellation;
   const CodePlace& place = places[share.place];
   const Role role = share.magnifier < 0 ? Role::other : places[share.magnifier].role;
@@ -61,6 +63,7 @@ std::string subject_in_words(Subject subject) {
                     "the variations within the outputs",
                     "after one step, the frozen values",
                     "the comparisons' answers",
+                    "the buckets",
                     "one module's gradients",
                     "the signs and masks that follow"}
       .at(static_cast<std::size_t>(subject));

@@ -116,13 +116,14 @@ std::string meaning_of_rounding_error() {
       "rarer answer.\nA ranking such as `topk` counts once {:g}% of its picks differ from fp32's, "
       "and "
       "its scores' error is {:g}% of their spread. With {:g}% wrong it always counts, also after "
-      "the model. A frozen tensor counts if writes that cancel in "
+      "the model. `bucketize` counts if {:g}% of positions or data land in another bucket. A "
+      "frozen tensor counts if writes that cancel in "
       "fp32 have changed it.\nWith the named lines in fp32, at most {:g}% of the error may be "
       "left. Rounding to fp8 is not blamed.",
       most_culprits, 100 * harmful_gradient_error, 100 * harmful_output_error,
       100 * harmful_variation_error, harmful_gain, 100 * harmful_magnified_error,
       100 * harmful_comparison_error, 100 * harmful_choice_error, 100 * harmful_score_noise,
-      100 * broken_choice_error, 100 * left_by_a_cure);
+      100 * broken_choice_error, 100 * harmful_bucket_error, 100 * left_by_a_cure);
 }
 
 }  // namespace

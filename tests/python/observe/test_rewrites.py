@@ -150,6 +150,25 @@ def neighbours_far_from_the_origin(draw, dtype):
     return model, step, classes(2)
 
 
+def units_restored_after_the_model(draw, dtype):
+    cast, level, model = draw.choice(CASTS), draw.choice([300, 1e5]), perceptron(16, 24).cuda()
+    step = lambda batch: cast(level * (1 + model(batch[0]) / 300), dtype).float()  # noqa: E731
+    return model, torch.no_grad()(step), classes(2)
+
+
+def positions_in_buckets(draw, dtype):
+    cast, side = draw.choice(CASTS), draw.choice([70, 90, 150])
+    find = draw.choice([torch.bucketize, lambda x, ends, **how: torch.searchsorted(ends, x, **how)])
+    table = nn.Embedding(side + 1, 4)
+
+    def loss_of(x, y):
+        places = torch.arange(side) / side
+        ids = find(cast(places, dtype).float(), places, right=True)
+        return functional.cross_entropy(table(ids)[: len(y)] + x[:, :4], y)
+
+    return training(draw, loss_of, classes(2), table)
+
+
 def findings_in(bug, seed, dtype):
     torch.manual_seed(seed)
     with amp_regress.emulate("a100"):
@@ -171,6 +190,8 @@ def findings_in(bug, seed, dtype):
         forecast_at_a_high_level,
         adapter_merged_and_taken_out,
         ranking_after_the_model,
+        units_restored_after_the_model,
+        positions_in_buckets,
         neighbours_far_from_the_origin,
     ],
 )

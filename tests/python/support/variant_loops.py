@@ -44,6 +44,20 @@ def average_whose_two_roundings_cancel(dtype):
 
 
 @variant("lost_updates")
+def mean_that_a_hook_keeps_by_its_count(dtype):
+    model, step, batches = classifying()
+    kept = {"mean": torch.randn(32).to(dtype), "count": 900}
+
+    def collect(module, inputs):
+        news = inputs[0].detach().mean(0).to(dtype)
+        kept["mean"] = (kept["mean"] * kept["count"] + news) / (kept["count"] + 1)
+        kept["count"] += 1
+
+    model[2].register_forward_pre_hook(collect)
+    return model, step, batches
+
+
+@variant("lost_updates")
 def counts_by_index(dtype):
     counts = torch.full((4,), 5000.0, dtype=dtype)
 

@@ -150,20 +150,35 @@ bool is_dithering(const TapeOp& op, const TapeOperand& before) {
   return count > 0 && reach >= std::pow(1e-3, 1 / count);
 }
 
-// Each of the two roundings may move the value, and yet be larger than what they leave together.
+// What the op multiplies the state by, and so its error; NaN unless that is one number.
+double factor_on_state(const Link& link) {
+  const TapeOp& op = *link.op;
+  if (const std::optional<double> decay = decay_of(link)) return *decay;
+  if (op.role == Role::div && op.inputs[1].count == 1) return 1 / op.inputs[1].at(0);
+  const bool keeps = op.role == Role::copy || op.role == Role::add || op.role == Role::sub ||
+                     op.role == Role::addcmul || op.role == Role::addcdiv;
+  return keeps ? 1 : std::nan("");
+}
+
+// In `mean * 0.99 + x * 0.01`, or `(mean * n + x) / (n + 1)`, each rounding may move the value, and
+// yet be larger than what they leave together.
 StateChange net_change_of(const std::vector<Link>& links) {
-  const auto is_copy = [](const Link& link) { return link.op->role == Role::copy; };
-  std::vector<Link> steps;
-  std::ranges::remove_copy_if(links, std::back_inserter(steps), is_copy);
-  if (steps.size() != 2 || !steps[0].op->gives_16_bits() || decay_of(steps[1])) return {};
-  const double decay = decay_of(steps[0]).value_or(0);
+  double decay = 1;
+  StateChange net;
+  for (const Link& link : links) {
+    decay *= factor_on_state(link);
+    if (link.op->role != Role::copy && link.op->gives_16_bits()) net.op = link.op;
+  }
   const bool is_slow = decay > 1 - brisk_average + 1e-6 && decay < 1;
-  if (!is_slow) return {};
-  StateChange net{.op = steps[1].op};
+  if (!is_slow || net.op == nullptr) return {};
   for (std::size_t i = 0; i < links.back().op->result.sample.size(); ++i) {
-    const double before = steps[0].base->at(i);
-    const double exact = steps[0].op->exact_at(i) + steps[1].op->exact_at(i) - steps[1].base->at(i);
+    double error = 0;
+    for (const Link& link : links) {
+      error = factor_on_state(link) * error + link.op->exact_at(i) - link.op->result.at(i);
+    }
+    const double before = links[0].base->at(i);
     const double after = links.back().op->result.at(i);
+    const double exact = after + error;
     // Below this, the input equals the average.
     if (std::abs(exact - before) <= 0x1p-8 * (1 - decay) * std::abs(before)) continue;
     net.add(before, exact, std::abs(after - exact) < std::abs(exact - before) ? after : before);
@@ -240,10 +255,10 @@ std::vector<StateChanges> state_changes_in(const Tape& tape) {
     const std::vector<Link> links = links_behind(tape, last, result.first, searched);
     if (links.empty()) continue;
     StateChanges state{.state = is_in_place ? &first : &tape.values[links[0].base->value]};
-    if (last.in_module && !state.state->owner) continue;  // The module's input, most likely.
-
     state.changes = changes_along(links, tape, differences, is_noisy);
     if (state.changes.size() >= 2 && !state.state->is_trained) state.net = net_change_of(links);
+    // Unless it is a slow average, that is most likely the module's input.
+    if (last.in_module && !state.state->owner && state.net.op == nullptr) continue;
     if (!state.changes.empty()) all.push_back(std::move(state));
   }
   return all;

@@ -23,7 +23,7 @@ struct StateChange {
 struct StateChanges {
   const TapeValue* state = nullptr;  ///< As the step found it.
   std::vector<StateChange> changes;
-  /// For a slow average that decays and then adds: the two together, which nearly cancel.
+  /// For a slow average: all its ops together, which nearly cancel.
   StateChange net;
 
   /// That of `op`, in the module that owns the state.
