@@ -69,10 +69,12 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
   const int place = places_.place_of(observed, op.traits().role);
   if (format) places_[place].format = *format;
   const auto sources = std::make_shared<std::vector<Source>>();
-  bool is_constant = !op.traits().product && op.written() == 0;
+  bool follows_product = op.traits().product.has_value();
+  bool is_constant = !follows_product && op.written() == 0;
   for (const at::Tensor& input : op.inputs()) {
     const Twin* const twin = twins_.find(input);
     if (twin != nullptr) sources->push_back(twin->blame);
+    follows_product = follows_product || (twin != nullptr && twin->follows_product);
     is_constant = is_constant && (twin == nullptr || twin->is_constant);
   }
   const std::vector<at::Tensor> local = format || op.hides_dropout()
@@ -101,6 +103,7 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
                        .adds = op.traits().adds};
     Twin& twin = twins_.store(real, values);
     twin.is_constant = is_constant;
+    twin.follows_product = follows_product;
     // A copy that rounds nothing has its input's error.
     if (op.traits().treatment == Treatment::cast && !format && result.written == 1) {
       twin.blame = sources->at(0);

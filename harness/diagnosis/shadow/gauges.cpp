@@ -185,7 +185,7 @@ void Gauges::measure_decisions(WideOp& op, int place) {
     const Twin* const twin = twins_.find(input);
     if (twin == nullptr) continue;
     sides.push_back(twin->blame);
-    finds_buckets = finds_buckets && twin->is_constant;
+    finds_buckets = finds_buckets && !twin->follows_product;
   }
   meter_.then(
       [this, gaps, trues, finds_buckets, sides, place, weight = count_of(result)]() mutable {
