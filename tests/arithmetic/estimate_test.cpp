@@ -149,36 +149,37 @@ TEST_P(Estimates, AllowForTheGreatestLoss) {
   EXPECT_TRUE(layer.rounds_as_the_reference());
 }
 
-// Large products that cancel set E, so the Tensor Core drops the small ones, which the estimate
-// keeps.
-TEST_P(Estimates, AllowForProductsThatSetTheExponent) {
-  constexpr Index terms = 256;
-  constexpr Index side = 16;
-  LinearLayer layer{arithmetic_, side, side, terms, {}, std::vector<float>(side * terms, 1)};
-  for (Index at = 0; at < side * terms; ++at) {
-    const float small = std::ldexp(255.0F / 256, 10 - arithmetic_.fraction_bits);
-    const Index k = at % arithmetic_.block_size;
-    layer.a.push_back(k < 2 ? std::ldexp(k == 0 ? 1.0F : -1.0F, 10) : small);
+/// Every block of every line is alike. The biases put a rounding boundary at `step` times each
+/// column's number.
+LinearLayer repeated(const Arithmetic& arithmetic, std::span<const float> a,
+                     std::span<const float> b, Index blocks, float boundary, float step) {
+  constexpr Index side = 32;
+  LinearLayer layer{arithmetic, side, side, blocks * arithmetic.block_size};
+  for (Index i = 0; i < side * blocks; ++i) {
+    layer.a.insert(layer.a.end(), a.begin(), a.end());
+    layer.b.insert(layer.b.end(), b.begin(), b.end());
   }
-  for (Index row = 0; row < side; ++row) {
-    layer.a[(row * terms) + terms - 1] = 4 + (static_cast<float>(row) / 8);
-  }
-  EXPECT_TRUE(layer.rounds_as_the_reference());
+  for (Index i = 0; i < side; ++i) layer.bias.push_back(boundary - (step * static_cast<float>(i)));
+  return layer;
 }
 
-// Each small product is half a place of the large one before it, so the estimate drops them all.
+// Two products that cancel set E, so the Tensor Core drops the others, which the estimate keeps.
+TEST_P(Estimates, AllowForProductsThatSetTheExponent) {
+  std::vector a(arithmetic_.block_size - 2, 255 * 0x1p-15F);
+  std::vector b(a.size(), std::ldexp(1.0F, 17 - arithmetic_.fraction_bits));
+  a.insert(a.end(), {32, -32});
+  b.insert(b.end(), {32, 32});
+  EXPECT_TRUE(repeated(arithmetic_, a, b, 32, 16.0625F, 0x1p-11F).rounds_as_the_reference());
+}
+
+// Each small product is half a place of the first, so the estimate drops them, and the last
+// cancels.
 TEST_P(Estimates, AllowForTheirOwnRounding) {
-  constexpr Index side = 16;
-  const Index terms = arithmetic_.block_size;
-  LinearLayer layer{arithmetic_,
-                    side,
-                    side,
-                    terms,
-                    std::vector<float>(side * terms, 0x1p-24F),
-                    std::vector<float>(side * terms, 1),
-                    std::vector<float>(side, -1)};
-  for (Index row = 0; row < side; ++row) layer.a[row * terms] = 1;
-  EXPECT_TRUE(layer.rounds_as_the_reference());
+  std::vector a(arithmetic_.block_size, 0x1p-24F);
+  a.front() = 1;
+  a.back() = -1;
+  const std::vector b(a.size(), 1.0F);
+  EXPECT_TRUE(repeated(arithmetic_, a, b, 1, 0x1.01p-10F, 0x1p-25F).rounds_as_the_reference());
 }
 
 TEST_P(Estimates, HoldForTheLongestSumsThatTheyTake) {
