@@ -31,7 +31,7 @@ template <bool in_pairs>
   for (int round = 0; round < rounds; ++round) {
 #pragma GCC unroll 12
     for (Vector& sum : sums) {
-      if constexpr (in_pairs) {
+      if constexpr (in_pairs) {  // NOLINT(bugprone-branch-clone): it does not read assembly.
         asm volatile("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(zero));
       } else {
         asm volatile("vfmadd231ps %1, %1, %0" : "+v"(sum) : "v"(zero));
