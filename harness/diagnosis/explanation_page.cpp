@@ -102,7 +102,7 @@ class ModuleRows {
   /// Where a module belongs whose values were never finite.
   void move_past_last_output() {
     const auto has_output = [](const ModuleRow& row) { return row.output_error.has_value(); };
-    next_ = std::find_if(rows_.rbegin(), rows_.rend(), has_output).base();
+    next_ = std::ranges::find_if(rows_.rbegin(), rows_.rend(), has_output).base();
   }
   [[nodiscard]] std::vector<ModuleRow> all() const { return {rows_.begin(), rows_.end()}; }
 

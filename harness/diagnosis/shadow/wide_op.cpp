@@ -77,8 +77,8 @@ WideOp::WideOp(const ObservedOp& op, const OpCall& call)
 bool WideOp::reads(std::size_t index) const {
   const c10::Argument& formal = op_.schema().arguments()[index];
   return traits_.treatment != Treatment::fresh && !formal.is_out() &&
-         !(index == 0 && traits_.ignores_first) &&
-         !(traits_.self_decides && formal.name() == "self");
+         (index != 0 || !traits_.ignores_first) &&
+         (!traits_.self_decides || formal.name() != "self");
 }
 
 void WideOp::keep_inputs() {
@@ -195,26 +195,13 @@ std::vector<at::Tensor> WideOp::call_on(torch::jit::Stack stack) const {
   return results;
 }
 
-std::vector<at::Tensor> WideOp::run(
-    const std::function<at::Tensor(const at::Tensor&)>& version_of) {
-  const auto value_of = [&](const at::Tensor& input) {
-    if (!can_have_twin(input)) return is_narrow_type(input.scalar_type()) ? widened(input) : input;
-    const at::Tensor version = version_of(input);
-    return version.defined() ? version : real_input(input);
-  };
-  if (traits_.treatment == Treatment::cast) {
-    const at::Tensor source = value_of(op_.arguments()[traits_.ignores_first ? 1 : 0].toTensor());
-    return {(source.is_floating_point() || source.is_complex() ? source : source.to(at::kFloat))
-                .expand(results_[0].sizes())};
-  }
-  if (traits_.name == "mm" && written_ == 0 && inputs_.size() == 2) {
-    const at::Tensor& weight = inputs_[1];
-    if (is_narrow_type(weight.scalar_type()) && weight.numel() > largest_widened_weight &&
-        !version_of(weight).defined()) {
-      const at::NoTF32Guard in_full_fp32;
-      return {product_by_slices(value_of(inputs_[0]), weight)};
-    }
-  }
+bool WideOp::multiplies_by_large_weight() const {
+  return traits_.name == "mm" && written_ == 0 && inputs_.size() == 2 &&
+         is_narrow_type(inputs_[1].scalar_type()) && inputs_[1].numel() > largest_widened_weight;
+}
+
+torch::jit::Stack WideOp::wide_arguments(
+    const std::function<at::Tensor(const at::Tensor&)>& value_of) const {
   torch::jit::Stack stack = op_.arguments();
   for (std::size_t i = 0; i < stack.size(); ++i) {
     const c10::Argument& formal = op_.schema().arguments()[i];
@@ -230,7 +217,26 @@ std::vector<at::Tensor> WideOp::run(
       });
     }
   }
+  return stack;
+}
+
+std::vector<at::Tensor> WideOp::run(
+    const std::function<at::Tensor(const at::Tensor&)>& version_of) {
+  const auto value_of = [&](const at::Tensor& input) {
+    if (!can_have_twin(input)) return is_narrow_type(input.scalar_type()) ? widened(input) : input;
+    const at::Tensor version = version_of(input);
+    return version.defined() ? version : real_input(input);
+  };
+  if (traits_.treatment == Treatment::cast) {
+    const at::Tensor source = value_of(op_.arguments()[traits_.ignores_first ? 1 : 0].toTensor());
+    return {(source.is_floating_point() || source.is_complex() ? source : source.to(at::kFloat))
+                .expand(results_[0].sizes())};
+  }
   const at::NoTF32Guard in_full_fp32;
+  if (multiplies_by_large_weight() && !version_of(inputs_[1]).defined()) {
+    return {product_by_slices(value_of(inputs_[0]), inputs_[1])};
+  }
+  torch::jit::Stack stack = wide_arguments(value_of);
   switch (traits_.treatment) {
     case Treatment::attention:
       return wide_attention(op_.schema(), stack);

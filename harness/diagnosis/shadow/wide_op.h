@@ -56,6 +56,9 @@ class WideOp {
   [[nodiscard]] const c10::IValue& argument(std::string_view name) const;
   [[nodiscard]] bool reads(std::size_t index) const;
   [[nodiscard]] bool uses_tf32() const;
+  [[nodiscard]] bool multiplies_by_large_weight() const;
+  [[nodiscard]] torch::jit::Stack wide_arguments(
+      const std::function<at::Tensor(const at::Tensor&)>& value_of) const;
   [[nodiscard]] std::vector<at::Tensor> call_on(torch::jit::Stack stack) const;
   [[nodiscard]] std::vector<at::Tensor> scaled_product_of(const torch::jit::Stack& stack) const;
   [[nodiscard]] at::Tensor picks_from(const at::Tensor& values) const;
