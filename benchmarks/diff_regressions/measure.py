@@ -27,8 +27,8 @@ CASES = {
         f"{ISSUES}/pull/34191", ("4.45.2", "4.46.3"), "llama --micro-batches 2", {"kind": "loss"}
     ),
     "the loss grew with accumulation, for a model that takes no loss_kwargs": Case(
-        f"{ISSUES}/issues/37766",
-        ("4.46.3", "4.47.1"),
+        f"{ISSUES}/pull/35438",
+        ("4.47.1", "4.48.0"),
         "bert --micro-batches 2",
         {"kind": "gradient_factor"},
     ),
@@ -38,14 +38,15 @@ CASES = {
         "gemma",
         {"module": "model.layers.0.mlp.act_fn", "op": "aten::gelu"},
     ),
-    "an upgrade without accumulation": Case("", ("4.45.2", "4.47.1"), "llama", None),
+    "an upgrade without accumulation": Case("", ("4.45.2", "4.48.0"), "llama", None),
 }
 # What those releases need in place of the environment's own.
 COMPANIONS = {
-    "4.3": ["tokenizers==0.15.2", "accelerate==0.28.0"],
+    "4.3": ["tokenizers==0.15.2", "accelerate==0.28.0", "peft==0.10.0"],
     "4.45": ["tokenizers==0.20.3", "accelerate==1.1.1"],
     "4.46": ["tokenizers==0.20.3", "accelerate==1.1.1"],
     "4.47": ["tokenizers==0.21.4", "accelerate==1.1.1"],
+    "4.48": ["tokenizers==0.21.4", "accelerate==1.1.1"],
 }
 FOR_ALL = ["huggingface_hub==0.26.5", "requests", "urllib3", "charset-normalizer"]
 

@@ -135,9 +135,15 @@ void Comparison::note_lost_state(const RunDifference& difference) {
 StartOfStep Comparison::start_of(const PairedStep& step) const {
   const auto& weights = step.pairs(ProbeKind::weight);
   if (diff_.verdict != Relation::identical) {
-    const bool are_same = std::ranges::all_of(weights, &ProbePair::has_same_bits);
-    return step.a.trains && (!are_same || weights.empty()) ? StartOfStep::drifted
-                                                           : StartOfStep::rounded;
+    // A skipped step, or one at the start of a warm-up, leaves the weights as they were.
+    if (!step.a.trains) return StartOfStep::rounded;
+    if (weights.empty() || !std::ranges::all_of(weights, &ProbePair::has_same_bits)) {
+      return StartOfStep::drifted;
+    }
+    if (step.is_thinned() || step.a.has_carried_values || step.b.has_carried_values ||
+        !std::ranges::all_of(step.pairs(ProbeKind::buffer), &ProbePair::has_same_bits)) {
+      return StartOfStep::rounded;
+    }
   }
   double apart = 0;
   for (const ProbeKind kind :

@@ -138,7 +138,7 @@ std::string RunEncoder::block_of(const TracedStep& step) {
   };
   ByteWriter out;
   write_flags(out, {step.trains, step.is_skipped, step.begins_process, step.is_thinned,
-                    step.has_rounded_source, step.has_swayed_choice});
+                    step.has_rounded_source, step.has_swayed_choice, step.has_carried_values});
   out.count(step.fraction_bits);
   for (const double number : {step.loss, step.gradient_norm, step.choice_error, step.mask_error}) {
     out.fixed(number);
@@ -213,7 +213,7 @@ TracedStep StoredRun::step(int number) const {
                 fmt::format("{}: step {}", file_, number)};
   TracedStep step;
   read_flags(in, {&step.trains, &step.is_skipped, &step.begins_process, &step.is_thinned,
-                  &step.has_rounded_source, &step.has_swayed_choice});
+                  &step.has_rounded_source, &step.has_swayed_choice, &step.has_carried_values});
   step.fraction_bits = in.count<int>(23);
   for (double* const x : {&step.loss, &step.gradient_norm, &step.choice_error, &step.mask_error}) {
     *x = in.fixed<double>();

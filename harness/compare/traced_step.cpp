@@ -20,6 +20,7 @@ void add_rank(TracedStep& whole, const TracedStep& rank) {
   whole.loss += rank.loss;
   whole.is_skipped = whole.is_skipped || rank.is_skipped;
   whole.has_rounded_source = whole.has_rounded_source || rank.has_rounded_source;
+  whole.has_carried_values = whole.has_carried_values || rank.has_carried_values;
   whole.has_swayed_choice = whole.has_swayed_choice || rank.has_swayed_choice;
   whole.fraction_bits = std::min(whole.fraction_bits, rank.fraction_bits);
   whole.choice_error = std::max(whole.choice_error, rank.choice_error);

@@ -69,6 +69,8 @@ struct TracedStep {
   bool is_thinned = false;
   /// It read 16-bit values that were rounded out of the shadow's sight.
   bool has_rounded_source = false;
+  /// It read what the model had computed in an earlier step, such as a hidden state or a cache.
+  bool has_carried_values = false;
   int fraction_bits = 23;  ///< Of its coarsest arithmetic.
   double loss = 0;
   double gradient_norm = 0;

@@ -115,7 +115,7 @@ void OpGraph::end_backward() {
 
 void OpGraph::end_step() {
   lineages_.keep_if([](Lineage& lineage) {
-    lineage = {.is_from_model = lineage.is_from_model};
+    lineage = {.is_from_model = lineage.is_from_model, .is_carried = true};
     return lineage.is_from_model;
   });
   ++steps_;
@@ -178,6 +178,9 @@ void OpGraph::read_arguments(const ObservedOp& op, bool is_probed, Results& resu
     if (!is_read) return;
     if (is_forward && lineages_.find(tensor) == nullptr) note_rounded_source(tensor);
     Lineage source = lineage_of(tensor);
+    if (is_forward && source.is_carried && sites_.is_in_module() && !state_.contains(storage_key(tensor))) {
+      open_.step().has_carried_values = true;
+    }
     // Labels never pass through the model.
     if (is_forward && !sites_.is_in_module() && source.probe < 0 && !source.is_from_model &&
         tensor.numel() > 1 && !state_.contains(storage_key(tensor))) {

@@ -35,6 +35,7 @@ double median_error(std::span<const Held> all) {
   return errors.empty() ? 0 : errors[(errors.size() - 1) / 2];
 }
 
+// Most scripts seed only the generators that they use, so the others differ in any two runs.
 std::string other_generators(const PairedStep& step) {
   std::vector<std::string_view> names;
   for (const auto& [name, value] : step.a.facts) {
@@ -43,7 +44,7 @@ std::string other_generators(const PairedStep& step) {
       names.push_back(name);
     }
   }
-  return names.empty() ? "" : fmt::format(" In another state: {}.", fmt::join(names, ", "));
+  return names.empty() ? "" : fmt::format(" If they are drawn at random, these are in another state: {}.", fmt::join(names, ", "));
 }
 
 class Passes {
@@ -345,7 +346,7 @@ RunDifference other_values_in(const PairedStep& step, const ProbePair& pair) {
   const std::string by = share_text(pair.distance.relative());
   if (pair.a->kind == ProbeKind::draw) {
     return step.difference_at(pair, "forward", "random",
-                              "The random draws differ." + other_generators(step));
+                              "The random draws differ. They depend on the seed, on all earlier draws, and on the tensor's size and dtype.");
   }
   const std::string model = step.names.shown(pair.name());
   const std::string what = pair.a->is_outermost ? fmt::format("argument {} of {}", pair.a->site.op,

@@ -52,6 +52,7 @@ def with_lightning():
 
 def with_timm():
     import timm
+    import timm.optim
     import timm.utils
 
     model = timm.create_model("test_resnet", num_classes=2).cuda()

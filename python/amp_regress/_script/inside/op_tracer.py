@@ -153,10 +153,11 @@ def _entries_of(optimizer: Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _settings_in(group: Mapping[str, Any]) -> str:
     """As the core reads them: "lr=0.003, beta1=0.9"."""
-    betas = {f"beta{number}": x for number, x in enumerate(group.get("betas") or (), 1)}
+    given = betas if isinstance(betas := group.get("betas"), tuple | list) else ()
+    numbered = {f"beta{number}": x for number, x in enumerate(given, 1)}
     return ", ".join(
         f"{key}={float(value):.9g}"
-        for key, value in {**group, **betas}.items()
+        for key, value in {**group, **numbered}.items()
         if isinstance(value, int | float | np.number)
         or (isinstance(value, torch.Tensor) and value.numel() == 1)
     )

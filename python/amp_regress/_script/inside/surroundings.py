@@ -2,10 +2,12 @@
 
 import contextlib
 import hashlib
+import importlib.metadata
 import os
 import platform
 import re
 import sys
+import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -79,6 +81,10 @@ def _modules() -> Iterator[tuple[str, str]]:
         if not isinstance(file, str):
             continue
         version = members.get("__version__")
+        if version is None and "." not in name and type(module) is not types.ModuleType:
+            # A lazy module, as that of Transformers is, must not be asked for anything.
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                version = importlib.metadata.version(name)
         if "." not in name and isinstance(version, str):
             if name not in sys.stdlib_module_names and not name.startswith("_"):
                 yield name, version
