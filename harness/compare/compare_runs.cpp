@@ -9,6 +9,7 @@
 
 #include "harness/compare/judge/allowances.h"
 #include "harness/compare/judge/drift.h"
+#include "harness/compare/judge/origin.h"
 #include "harness/compare/judge/passes.h"
 #include "harness/compare/judge/resuming.h"
 #include "harness/compare/judge/unpaired.h"
@@ -179,6 +180,7 @@ std::optional<RunDifference> Comparison::judge_same_weights(const PairedStep& st
                                                             StartOfStep start) {
   const PassesVerdict passes = judge_passes(step, start);
   if (passes.difference) return passes.difference;
+  if (auto found = other_formula(step)) return found;
   if (passes.harmless) note_once("harmless", diff_.notes, *passes.harmless);
   if (passes.factor_difference && !step.a.is_skipped && !step.b.is_skipped) {
     if (!is_divided_out(step, passes.factor)) return passes.factor_difference;

@@ -39,6 +39,14 @@ bool takes_only_shape(const ObservedOp& op) {
   return name.starts_with("new_") || name.ends_with("_like") || name == "zero" || name == "fill";
 }
 
+// Whether it puts values into its first argument, and leaves the others there unread.
+bool fills_in(const ObservedOp& op) {
+  const std::string_view name = op.base_name();
+  return op.schema().is_mutable() && !has_word(name, "add") &&
+         (has_word(name, "put") || has_word(name, "scatter") || has_word(name, "copy") ||
+          has_word(name, "fill"));
+}
+
 double dropout_inside(const ObservedOp& op) {
   const auto index = op.schema().argumentIndexWithName("dropout_p");
   return index && op.arguments()[*index].isDouble() ? op.arguments()[*index].toDouble() : 0;
@@ -169,6 +177,9 @@ Probe OpGraph::probe_at(ProbeKind kind, const ObservedOp& op) {
 
 void OpGraph::read_arguments(const ObservedOp& op, bool is_probed, Results& results) {
   if (takes_only_shape(op)) return;
+  if (Lineage* const target = fills_in(op) ? lineages_.find(results.tensors.front()) : nullptr) {
+    target->is_unwritten = false;
+  }
   const bool is_forward = is_probed && sites_.phase() == Phase::forward;
   const auto read = [&](const at::Tensor& tensor) {
     const bool is_read =
@@ -178,7 +189,8 @@ void OpGraph::read_arguments(const ObservedOp& op, bool is_probed, Results& resu
     if (!is_read) return;
     if (is_forward && lineages_.find(tensor) == nullptr) note_rounded_source(tensor);
     Lineage source = lineage_of(tensor);
-    if (is_forward && source.is_carried && sites_.is_in_module() && !state_.contains(storage_key(tensor))) {
+    if (is_forward && source.is_carried && sites_.is_in_module() &&
+        !state_.contains(storage_key(tensor))) {
       open_.step().has_carried_values = true;
     }
     // Labels never pass through the model.

@@ -38,7 +38,7 @@ class OpGraph {
     double choice_error = 0;
     double mask_error = 0;
     bool is_from_model = false;
-    bool is_carried = false;  ///< From an earlier step.
+    bool is_carried = false;    ///< From an earlier step.
     bool is_unwritten = false;  ///< By any op that was seen. A custom kernel may have filled it.
 
     void inherit(const Lineage& source);

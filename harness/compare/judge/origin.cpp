@@ -1,11 +1,14 @@
 #include "harness/compare/judge/origin.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <set>
 #include <unordered_map>
 
 #include "harness/compare/judge/allowances.h"
+#include "harness/io/names.h"
 
 namespace amp_regress {
 namespace {
@@ -98,7 +101,46 @@ bool is_in_both(const PairedStep& step, const Probe& probe, bool is_of_a) {
   return count_in(step.a, true) == count_in(step.b, false);
 }
 
+// Arguments are stored as "eps=1e-05, approximate=tanh", without those that have their default.
+std::string formula_in(std::string_view arguments) {
+  std::string formula;
+  for (const std::string& one : split(arguments, ',')) {
+    for (const std::string_view name : {"approximate=", "eps=", "negative_slope="}) {
+      if (const auto start = one.find(name); start <= 1) formula += one.substr(start);
+    }
+  }
+  return formula;
+}
+
 }  // namespace
+
+std::optional<RunDifference> other_formula(const PairedStep& step) {
+  std::map<std::string_view, std::array<std::vector<const Probe*>, 2>> by_module;
+  for (const bool is_b : {false, true}) {
+    for (const Probe& probe : (is_b ? step.b : step.a).probes) {
+      if (probe.kind != ProbeKind::forward_op || probe.is_evaluation) continue;
+      const std::string_view module = is_b ? step.names.as_in_a(probe.site.name) : probe.site.name;
+      by_module[module].at(is_b ? 1 : 0).push_back(&probe);
+    }
+  }
+  std::optional<ProbePair> first;
+  for (const auto& [module, ops] : by_module) {
+    const auto op_of = [](const Probe* probe) { return probe->site.op; };
+    if (!std::ranges::equal(ops[0], ops[1], {}, op_of, op_of)) continue;
+    const auto [a, b] = std::ranges::mismatch(ops[0], ops[1], [](const Probe* x, const Probe* y) {
+      return x->site.arguments == y->site.arguments ||
+             formula_in(x->site.arguments) == formula_in(y->site.arguments);
+    });
+    if (a == ops[0].end() || (first && first->a < *a)) continue;
+    first = {*a, *b,
+             distance_between((*a)->sketch, (*b)->sketch, step.is_in_order).value_or(Distance{})};
+  }
+  if (!first) return std::nullopt;
+  return step.difference_at(
+      *first, "forward", "output",
+      fmt::format("{} has other arguments. In this step that moves its result by only {}.",
+                  first->a->site.op, share_text(first->distance.relative())));
+}
 
 OpOrigin origin_of(const PairedStep& step, const ProbePair& pair, double error, double noise,
                    double factor) {

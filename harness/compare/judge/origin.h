@@ -21,6 +21,10 @@ struct OpOrigin {
 OpOrigin origin_of(const PairedStep& step, const ProbePair& pair, double error, double noise,
                    double factor = 1);
 
+/// The first op whose epsilon, slope or approximation differs, in a module that has the same ops in
+/// both runs. That is no rounding, even where it moves the results by less than fp32's does.
+std::optional<RunDifference> other_formula(const PairedStep& step);
+
 /// Gives `difference` the origin's places, or else those of the last ops behind `pair`.
 void place_at_origin(RunDifference& difference, const PairedStep& step, const ProbePair& pair,
                      const OpOrigin& origin);

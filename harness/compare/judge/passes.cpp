@@ -44,7 +44,10 @@ std::string other_generators(const PairedStep& step) {
       names.push_back(name);
     }
   }
-  return names.empty() ? "" : fmt::format(" If they are drawn at random, these are in another state: {}.", fmt::join(names, ", "));
+  return names.empty()
+             ? ""
+             : fmt::format(" If they are drawn at random, these are in another state: {}.",
+                           fmt::join(names, ", "));
 }
 
 class Passes {
@@ -346,7 +349,8 @@ RunDifference other_values_in(const PairedStep& step, const ProbePair& pair) {
   const std::string by = share_text(pair.distance.relative());
   if (pair.a->kind == ProbeKind::draw) {
     return step.difference_at(pair, "forward", "random",
-                              "The random draws differ. They depend on the seed, on all earlier draws, and on the tensor's size and dtype.");
+                              "The random draws differ. They depend on the seed, on all earlier "
+                              "draws, and on the tensor's size and dtype.");
   }
   const std::string model = step.names.shown(pair.name());
   const std::string what = pair.a->is_outermost ? fmt::format("argument {} of {}", pair.a->site.op,

@@ -46,7 +46,8 @@ def test_left_padding_with_another_backend_and_packing(change):
 def test_dropout_inside_fused_attention():
     common = {"attention": "sdpa", "attention_dropout": 0.1}
     assert pair(fine_tune, common, {"checkpoints": True}).verdict == "identical"
-    first = pair(fine_tune, common | {"hidden_act": "gelu"}, {"hidden_act": "gelu_new"}).first
+    common |= {"hidden_act": "gelu", "initializer_range": 0.2}
+    first = pair(fine_tune, common, {"hidden_act": "gelu_new"}).first
     assert (first.kind, first.module) == ("output", "model.layers.0.mlp.act_fn")
 
 
