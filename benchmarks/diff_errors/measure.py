@@ -46,14 +46,22 @@ def draw_ways(chance: random.Random, task: Task, count: int) -> list[Way]:
     return ways
 
 
+def is_undone(family: Family, kind: str, name: str, module: nn.Module) -> bool:
+    """Batch norm undoes a factor or a constant, and softmax a constant on the keys."""
+    if family.has_state and not isinstance(module, nn.Linear):
+        return "times" in kind or "plus" in kind
+    return "plus" in kind and name.endswith((".key", ".k_proj"))
+
+
 def places_in(family: Family) -> dict[str, list[str]]:
-    """By kind of change. Batch norm undoes a factor or a constant, so those would be none."""
-    modules = list(family.build(False).named_modules())
+    """By kind of change. A tied weight belongs to the first module that has it."""
+    model = family.build(False)
+    owners = dict(model.named_parameters())
     places: dict[str, list[str]] = {}
     for kind, (fits, _) in PLANTS.items():
-        for name, module in modules:
-            is_undone = family.has_state and isinstance(module, nn.Conv2d) and "output" in kind
-            if fits(module) and not is_undone:
+        for name, module in model.named_modules():
+            is_tied = hasattr(module, "weight") and f"{name}.weight" not in owners
+            if fits(module) and not is_tied and not is_undone(family, kind, name, module):
                 places.setdefault(kind, []).append(name)
     return places
 
@@ -67,7 +75,7 @@ def main() -> bool:
     parser.add_argument(
         "--tasks", type=int, default=20, help="each gives 10 sound pairs, and 5 others"
     )
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--tuning", action="store_true", help="use the networks that were tuned on")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
