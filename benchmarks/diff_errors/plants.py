@@ -87,6 +87,11 @@ def other_activation(module: Any) -> None:
         module.forward = lambda x: x * torch.sigmoid((1.702 if "GELU" in name else 1.01) * x)
 
 
+def with_bias(x: torch.Tensor) -> torch.Tensor:
+    """Not one constant for all channels, which a layer norm or a softmax would take away."""
+    return (x + 1e-3 * torch.arange(x.size(-1), device=x.device).cos()).to(x.dtype)
+
+
 def other_weights(module: Any) -> None:
     with torch.no_grad():
         module.weight.mul_(0.99)
@@ -95,7 +100,7 @@ def other_weights(module: Any) -> None:
 # By name: the modules that it fits, and what makes it for one of them.
 PLANTS = {
     "output times 1.002": (has_weight, on_output(lambda x: x * 1.002)),
-    "output plus 0.001": (is_layer, on_output(lambda x: x + 1e-3)),
+    "output plus a bias": (is_layer, on_output(with_bias)),
     "soft cap": (is_norm, on_output(lambda x: 20 * torch.tanh(x / 20))),
     "shifted by one": (is_layer, on_output(lambda x: x.roll(1, 1))),
     "dropout added": (is_layer, on_output(lambda x: F.dropout(x, 0.02))),

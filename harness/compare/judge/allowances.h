@@ -32,6 +32,10 @@ inline constexpr double decisions = 4;
 inline constexpr double unseen_by_gradients = 0.1;
 inline constexpr double unseen_by_loss = 1e-5;
 
+/// Only for finding a place: how far apart two outputs are when the order of their rows counts.
+inline constexpr double rows_in_place = 0.05;
+inline constexpr double rows_moved = 0.2;
+
 /// Gradients differ by a constant factor if that is this many times further from 1 than they are
 /// apart without it.
 inline constexpr double clear_factor = 4;

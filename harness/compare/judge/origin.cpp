@@ -49,19 +49,22 @@ class Search {
     }
   }
 
-  [[nodiscard]] const Probe* behind(const Probe& start) const {
+  /// One that `is_suspect` goes ahead of all others.
+  [[nodiscard]] const Probe* behind(const Probe& start, const auto& is_suspect) const {
     std::vector<int> waiting = start.sources;
     std::set<int> seen;
     const Probe* earliest = nullptr;
+    const Probe* suspect = nullptr;
     while (!waiting.empty()) {
       const int number = waiting.back();
       waiting.pop_back();
       const Probe& probe = own_.probes[number];
       if (!seen.insert(number).second || !belongs(probe) || has_partner(probe.sketch)) continue;
       if (earliest == nullptr || &probe < earliest) earliest = &probe;
+      if (is_suspect(probe) && (suspect == nullptr || &probe < suspect)) suspect = &probe;
       waiting.insert(waiting.end(), probe.sources.begin(), probe.sources.end());
     }
-    return earliest;
+    return suspect == nullptr ? earliest : suspect;
   }
 
  private:
@@ -148,14 +151,37 @@ OpOrigin origin_of(const PairedStep& step, const ProbePair& pair, double error, 
   const bool is_backward = pair.a->kind == ProbeKind::gradient;
   const double within =
       std::min(error / 3, std::sqrt(error * std::max(noise, allowances::same_start)));
-  OpOrigin origin{
-      .a = Search(step.a, step.b, is_backward, step.is_in_order, within, factor).behind(*pair.a),
-      .b = Search(step.b, step.a, is_backward, step.is_in_order, within, 1 / factor)
-               .behind(*pair.b)};
+  // Ops behind two attention kernels may have no partners only because of their layout. An op that
+  // just one run has, in the very module whose gradient differs, is the better guess.
+  const auto is_added_in = [&](bool is_a) {
+    return [&, is_a](const Probe& probe) {
+      return is_backward && probe.site.name == parent_of((is_a ? pair.a : pair.b)->site.name) &&
+             !is_in_both(step, probe, is_a);
+    };
+  };
+  OpOrigin origin{.a = Search(step.a, step.b, is_backward, step.is_in_order, within, factor)
+                           .behind(*pair.a, is_added_in(true)),
+                  .b = Search(step.b, step.a, is_backward, step.is_in_order, within, 1 / factor)
+                           .behind(*pair.b, is_added_in(false))};
   origin.is_in_a = origin.a != nullptr &&
                    (origin.b == nullptr ||
                     (!is_in_both(step, *origin.a, true) && is_in_both(step, *origin.b, false)));
   return origin;
+}
+
+bool only_moves_rows(const PairedStep& step, const ProbePair& before, const ProbePair& pair) {
+  const auto in_order = [](const ProbePair& one) {
+    Sketch as_a = one.b->sketch;
+    as_a.shapes = one.a->sketch.shapes;
+    return distance_between(one.a->sketch, as_a, /*in_order=*/true)->relative();
+  };
+  const auto ends_with_own_op = [&](const TracedStep& run, const Probe& output, bool is_a) {
+    if (output.sources.empty()) return false;
+    const Probe& last = run.probes[output.sources.front()];
+    return last.site.name == output.site.name && !is_in_both(step, last, is_a);
+  };
+  return in_order(before) < allowances::rows_in_place && in_order(pair) > allowances::rows_moved &&
+         (ends_with_own_op(step.a, *pair.a, true) || ends_with_own_op(step.b, *pair.b, false));
 }
 
 void place_at_origin(RunDifference& difference, const PairedStep& step, const ProbePair& pair,

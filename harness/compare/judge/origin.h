@@ -25,6 +25,10 @@ OpOrigin origin_of(const PairedStep& step, const ProbePair& pair, double error, 
 /// both runs. That is no rounding, even where it moves the results by less than fp32's does.
 std::optional<RunDifference> other_formula(const PairedStep& step);
 
+/// Across micro-batches the order of rows is not compared, so a shift only shows in a later module.
+/// This tells whether an op of just one run has reordered this output, and not the one `before`.
+bool only_moves_rows(const PairedStep& step, const ProbePair& before, const ProbePair& pair);
+
 /// Gives `difference` the origin's places, or else those of the last ops behind `pair`.
 void place_at_origin(RunDifference& difference, const PairedStep& step, const ProbePair& pair,
                      const OpOrigin& origin);

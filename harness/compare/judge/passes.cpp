@@ -227,6 +227,16 @@ RunDifference Passes::in_forward_pass(const Held& result) const {
   const OpOrigin origin =
       has_other_shapes ? OpOrigin{} : origin_of(step_, pair, start.error, noise);
   place_at_origin(found, step_, pair, origin);
+  const auto moved = std::adjacent_find(outputs_.begin(), first, [&](auto& before, auto& one) {
+    return only_moves_rows(step_, *before.pair, *one.pair);
+  });
+  if (moved != first && first != outputs_.end()) {
+    const ProbePair& shifted = *std::next(moved)->pair;
+    place_at_origin(found, step_, shifted, {});
+    found.text = fmt::format("The rows that {} gives are in another order. {}",
+                             step_.names.shown(shifted.name()), found.text);
+    return found;
+  }
   if (has_other_shapes) found.text += " The batches have other shapes, so no module was compared.";
 
   const Probe* const cause = origin.probe();
@@ -304,9 +314,12 @@ PassesVerdict Passes::verdict() const {
   } else if (gradients_differ) {
     // A small difference in a module may only stand out in the gradients.
     const auto inner = std::ranges::find_if(outputs_, &Held::differs);
-    const bool is_cause = inner != outputs_.end() &&
-                          outputs_.back().error > 3 * median_error({outputs_.begin(), inner}) &&
-                          outputs_.back().error > allowances::same_start;
+    const double in_gradient = std::ranges::find_if(all, &Held::differs)->error;
+    const bool is_cause =
+        inner != outputs_.end() &&
+        (in_gradient > allowances::unseen_by_gradients * inner->error ||
+         outputs_.back().error >
+             std::max(3 * median_error({outputs_.begin(), inner}), allowances::same_start));
     verdict.difference =
         is_cause ? in_forward_pass(outputs_.back()) : in_backward_pass(all, verdict.factor);
   } else if (verdict.factor != 1) {

@@ -20,7 +20,7 @@ from amp_regress._torch import dispatch
 from amp_regress._torch.compiler import CompiledCall, followed_by
 from amp_regress._torch.dispatch import DispatchMode, Op, running_node
 from amp_regress._torch.patches import PatchSet
-from amp_regress._torch.tensors import plain_tensors, without_modes
+from amp_regress._torch.tensors import plain_tensors, unobserved, without_modes
 
 # Far more graphs than lie between a forward pass and its backward pass.
 _HISTORY_LIMIT = 1 << 16
@@ -106,6 +106,13 @@ class _Regions:
             with self._own_ops():
                 read_from_memory(self._values, _with_memory(operands))
             yield
+
+    def latest_values_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._values.mutations or not dispatch.has_own_memory(tensor):
+            return tensor
+        with self._own_ops(), unobserved():
+            changes = (x for x in self._values.under(tensor) if x.is_mutation and x.holds(tensor))
+            return next((each.seen_as(tensor) for each in changes), tensor)
 
     def break_graph(self) -> None:
         if self.is_busy or not dispatch.is_observed():
@@ -266,6 +273,11 @@ def as_inductor_computes() -> Iterator[None]:
             yield
     finally:
         _thread.regions = None
+
+
+def latest_values_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself, unless a compiled function has changed it and not yet stored that."""
+    return _thread.regions.latest_values_of(tensor) if _thread.regions else tensor
 
 
 def one_kernel(operands: Any) -> contextlib.AbstractContextManager[None]:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from amp_regress._compiled.regions import latest_values_of
 from amp_regress._core import comparing
 from amp_regress._observe.events import Call, Listener
 from amp_regress._observe.model import ModelView
-from amp_regress._torch.tensors import is_plain_tensor, whole_tensor
+from amp_regress._torch.tensors import is_plain_tensor, whole_tensor, without_modes
 
 Named = list[tuple[str, torch.Tensor]]
 _DEEPEST = 3
@@ -62,7 +63,6 @@ class OutputFeed(Listener):
 
     def after_module(self, name: str, call: Call, output: Any) -> None:
         self.depth -= 1
-        if isinstance(output, torch.Tensor) and self.depth > 0:
-            self.tracer.note_outputs(name, [("", output)] if output.dim() else [])
-        else:
-            self.tracer.note_outputs(name, outputs_in(output, self.depth == 0))
+        with without_modes():
+            outputs = outputs_in(output, is_outermost=self.depth == 0)
+            self.tracer.note_outputs(name, [(label, latest_values_of(x)) for label, x in outputs])

@@ -111,3 +111,30 @@ def test_an_evaluation_and_batch_norms_statistics():
     first = pair(loop, {"evaluates": False}, {"momentum": 0.11}).first
     assert (first.step, first.kind, first.module) == (1, "buffer", "1")
     assert pair(loop, {}, {"switches_mode": False}).first.module == "1"
+
+
+def test_a_shift_under_micro_batches_and_an_op_in_place_under_compile():
+    class Residual(nn.Module):
+        def __init__(self, shift):
+            super().__init__()
+            self.first, self.act, self.last = nn.Linear(16, 16), nn.ReLU(True), nn.Linear(16, 16)
+            if shift:
+                self.last.register_forward_hook(lambda *call: call[2].roll(shift, 1))
+
+        def forward(self, x):
+            hidden = self.act(self.first(x).add_(x))
+            return (self.last(hidden) + hidden).tanh()
+
+    def loop(shift=0, parts=1, compiles=False):
+        torch.manual_seed(0)
+        model = Residual(shift).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x in torch.randn(4, 8, 16).cuda().chunk(parts):
+            with torch.autocast("cuda", torch.bfloat16):
+                output = (torch.compile(model) if compiles else model)(x)
+            output.float().square().sum().backward()
+        optimizer.step()
+
+    assert not [x for x in pair(loop, {}, {"compiles": True}).notes if "differs" in x]
+    first = pair(loop, {}, {"shift": 1, "parts": 2, "compiles": True}).first
+    assert (first.module, first.op) == ("last", "aten::roll")

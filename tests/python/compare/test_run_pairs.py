@@ -144,7 +144,11 @@ def test_a_change_below_one_rounding_gets_its_op_and_line(common, change, place,
 
 def test_another_epsilon_counts_even_below_the_rounding_of_fp32():
     first = pair({}, NOISE | {"epsilon": 0.99e-5}).first
-    assert (first.kind, first.module, first.b["arguments"]) == ("output", "block.norm", "eps=9.9e-06")
+    assert (first.kind, first.module, first.b["arguments"]) == (
+        "output",
+        "block.norm",
+        "eps=9.9e-06",
+    )
 
 
 def test_both_runs_arguments_are_shown():
