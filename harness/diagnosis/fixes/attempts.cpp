@@ -90,7 +90,7 @@ void Attempts::try_fixed_scales() {
     // A loop that never divides its scale out may diverge well below the scale that overflows.
     first_rung(1, too_high, [&](int rung) { return outcome_at(rung) != Outcome::healthy; });
   }
-  if (cured.empty()) return tried_.in_vain.push_back("fixed loss scales");
+  if (cured.empty()) return in_vain("fixed loss scales");
 
   const std::vector<double> scales(cured.begin(), cured.end());
   const double middle = scales[(scales.size() - 1) / 2];
@@ -148,7 +148,7 @@ void Attempts::try_library_lines(const Wish& wish) {
 void Attempts::try_fp32_modules(const std::optional<Fault>& fault) {
   if (own_.precision == Precision::fp32) return;
   const ModuleChoice choice = modules_that_cure(evidence_, fault, trials_);
-  if (choice.paths.empty()) return tried_.in_vain.push_back("modules in fp32");
+  if (choice.paths.empty()) return in_vain("modules in fp32");
 
   Settings settings = keeping_in_fp32(choice, trials_);
   const auto share = multiply_add_share(choice.paths, settings, evidence_, trials_);
@@ -169,7 +169,7 @@ void Attempts::try_fp32_modules(const std::optional<Fault>& fault) {
 void Attempts::try_bf16_modules(const std::optional<Fault>& fault) {
   if (own_.precision != Precision::fp8) return;
   const std::optional<Fix> fix = fix_by_bf16_modules(evidence_, fault, trials_);
-  if (!fix) return tried_.in_vain.push_back("some of the fp8 layers in bf16");
+  if (!fix) return in_vain("some of the fp8 layers in bf16");
   Settings settings = own_;
   settings.bf16_modules = fix->modules;
   add(*fix, settings);
@@ -242,15 +242,14 @@ Wish Attempts::wish_for(const Fix& fix) const {
 
 bool Attempts::try_patches(const Wish& wish, const Fix& fix) {
   const std::vector<Settings> candidates = trials_.patched(wish, own_);
-  for (const Settings& candidate : candidates | std::views::take(most_patches_for_a_change)) {
+  const auto is_added = [&](const Settings& candidate) {
     const auto settings = completed(candidate, line_search(runs_to_complete), trials_);
-    if (settings && has_format_of(fix, *trials_.whole(*settings))) {
-      add(fix, *settings);
-      return true;
-    }
     if (!settings) note_failure(candidate);
-  }
-  return false;
+    if (!settings || !has_format_of(fix, *trials_.whole(*settings))) return false;
+    add(fix, *settings);
+    return true;
+  };
+  return std::ranges::any_of(candidates | std::views::take(most_patches_for_a_change), is_added);
 }
 
 // An interception shows that a change would help, and not that any text does. So it is the second
@@ -294,7 +293,7 @@ void Attempts::note_failure(const Settings& settings) {
   } else if (outcome == Outcome::healthy && !trial.findings.empty()) {
     reason = "it leaves " + rule_that_allows(trial.findings[0]);
   }
-  tried_.in_vain.push_back(fmt::format("{} ({})", trials_.describe(settings), reason));
+  in_vain(fmt::format("{} ({})", trials_.describe(settings), reason));
 }
 
 }  // namespace amp_regress

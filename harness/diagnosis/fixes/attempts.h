@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "harness/diagnosis/fixes/fix_search.h"
 #include "harness/diagnosis/fixes/line_search.h"
@@ -47,6 +48,7 @@ class Attempts {
   void attempt(const Settings& settings, const Fix& fix);
   void add(const Fix& fix, const Settings& settings);
   void note_failure(const Settings& settings);
+  void in_vain(std::string what) { tried_.in_vain.push_back(std::move(what)); }
 
   const Evidence& evidence_;
   Trials& trials_;
