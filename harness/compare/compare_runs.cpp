@@ -100,6 +100,7 @@ class Comparison {
  private:
   bool goes_on_after(const PairedStep& step);
   std::optional<RunDifference> judge(const PairedStep& step);
+  std::optional<RunDifference> judge_start(const PairedStep& step);
   std::optional<RunDifference> judge_resumption(const PairedStep& step);
   std::optional<RunDifference> judge_same_weights(const PairedStep& step, StartOfStep start);
   [[nodiscard]] StartOfStep start_of(const PairedStep& step) const;
@@ -206,7 +207,7 @@ std::optional<RunDifference> Comparison::judge_same_weights(const PairedStep& st
   return std::nullopt;
 }
 
-std::optional<RunDifference> Comparison::judge(const PairedStep& step) {
+std::optional<RunDifference> Comparison::judge_start(const PairedStep& step) {
   const bool resumes = step.a.begins_process != step.b.begins_process && step.a.trains;
   std::optional<RunDifference> found;
   if (step.a.trains != step.b.trains) {
@@ -221,12 +222,18 @@ std::optional<RunDifference> Comparison::judge(const PairedStep& step) {
     found = is_at_start_ ? other_first_state(step) : updates_.judge_state(step);
     if (!found && diff_.resumed && diff_.verdict == Relation::identical) found = other_scaler(step);
   }
+  return found;
+}
+
+std::optional<RunDifference> Comparison::judge(const PairedStep& step) {
+  std::optional<RunDifference> found = judge_start(step);
   if (found) return found;
 
   const StartOfStep start = start_of(step);
-  if (start != StartOfStep::drifted && (found = judge_evaluation(step, start))) return found;
-  if (step.a.bits == step.b.bits) return std::nullopt;
-  if (diff_.verdict != Relation::identical && (found = drift_.judge_sources(step))) {
+  if (start != StartOfStep::drifted) found = judge_evaluation(step, start);
+  if (found || step.a.bits == step.b.bits) return found;
+  if (diff_.verdict != Relation::identical) found = drift_.judge_sources(step);
+  if (found) {
     if (!drift_.is_swayed()) return found;
     has_lost_track_ = true;
     diff_.not_compared.push_back(fmt::format(

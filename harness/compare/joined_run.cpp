@@ -63,10 +63,31 @@ void thin(TracedStep& step, bool is_first) {
     return;
   }
   std::vector<bool> keeps;
+  keeps.reserve(step.probes.size());
   for (const Probe& probe : step.probes) keeps.push_back(!is_single_op(probe));
   step.is_thinned =
       !is_first && std::cmp_greater(std::ranges::count(keeps, true), most_probes_in_later_step);
   keep_probes(step, step.is_thinned ? sample_of(step) : keeps);
+}
+
+TracedStep merged_step(const std::vector<StoredRun>& ranks, int number) {
+  std::vector<TracedStep> parts;
+  parts.reserve(ranks.size());
+  for (const StoredRun& rank : ranks) parts.push_back(rank.step(number));
+  return merged_ranks(std::move(parts));
+}
+
+void keep_state_of_evaluation(const TracedStep& step, std::map<std::string_view, Probe>& state) {
+  for (const Probe& probe : step.probes) {
+    if (!step.trains && is_state(probe)) state.insert_or_assign(probe.site.name, probe);
+  }
+}
+
+void add_facts(RunFacts& facts, const RunFacts& own) {
+  facts.environment.merge(Properties(own.environment));
+  for (const std::string& gap : own.gaps) {
+    if (std::ranges::count(facts.gaps, gap) == 0) facts.gaps.push_back(gap);
+  }
 }
 
 }  // namespace
@@ -85,25 +106,17 @@ std::string joined_run(const std::vector<std::vector<std::filesystem::path>>& st
       steps = std::min(steps, ranks.back().step_count());
     }
     if (ranks.empty()) continue;
-    facts.environment.merge(Properties(ranks[0].facts().environment));
-    for (const std::string& gap : ranks[0].facts().gaps) {
-      if (std::ranges::count(facts.gaps, gap) == 0) facts.gaps.push_back(gap);
-    }
+    add_facts(facts, ranks[0].facts());
     std::map<std::string_view, Probe> state;
     bool has_begun = false;
     for (int number = 0; number < steps; ++number) {
-      std::vector<TracedStep> parts;
-      parts.reserve(ranks.size());
-      for (const StoredRun& rank : ranks) parts.push_back(rank.step(number));
-      TracedStep step = merged_ranks(std::move(parts));
+      TracedStep step = merged_step(ranks, number);
       if (step.trains && !std::exchange(trains, true)) {
         encoder = {};
         bytes = RunEncoder::start();
         has_begun = false;
       }
-      for (const Probe& probe : step.probes) {
-        if (!step.trains && is_state(probe)) state.insert_or_assign(probe.site.name, probe);
-      }
+      keep_state_of_evaluation(step, state);
       if (trains && !step.trains) continue;
       step.begins_process = !std::exchange(has_begun, true);
       if (step.trains) add_missing_state(step, std::exchange(state, {}));

@@ -104,6 +104,17 @@ int fraction_bits_in(Words used) {
   return unused >= 16 ? 7 : unused >= 13 ? 10 : 23;
 }
 
+void add_sums(Sketch& sketch, const Piece& piece, double weight, double row_weight) {
+  const bool is_flat = sketch.width == 0;
+  for (std::size_t lane = 0; lane < 4; ++lane) {
+    const double low = weight * piece.sums[0][lane];
+    const double high = weight * piece.sums[1][lane];
+    sketch.sums[lane] += is_flat ? low : low + high;
+    sketch.sums[lane + 4] += is_flat ? high : row_weight * (low - high);
+    sketch.nonfinite -= piece.nonfinite[lane];
+  }
+}
+
 template <bool InFull>
 Sketch scanned(const SketchInput& input) {
   const auto count = std::ssize(input.exact);
@@ -119,13 +130,7 @@ Sketch scanned(const SketchInput& input) {
       const Piece piece = piece_of<InFull>(&input.exact[start + column], real + start + column,
                                            std::min(piece_length, width - column), lowest);
       const double weight = column == 0 ? 1 : weight_at(column);
-      for (std::size_t lane = 0; lane < 4; ++lane) {
-        const double low = weight * piece.sums[0][lane];
-        const double high = weight * piece.sums[1][lane];
-        sketch.sums[lane] += is_flat ? low : low + high;
-        sketch.sums[lane + 4] += is_flat ? high : row_weight * (low - high);
-        if constexpr (InFull) sketch.nonfinite -= piece.nonfinite[lane];
-      }
+      add_sums(sketch, piece, weight, row_weight);
       sketch.squares += total_of(piece.squares[0] + piece.squares[1]);
       if constexpr (InFull) {
         sketch.gap_squares += total_of(piece.gap_squares);

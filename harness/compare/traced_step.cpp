@@ -68,6 +68,7 @@ TracedStep merged_ranks(std::vector<TracedStep> ranks) {
   for (TracedStep& rank : std::span(ranks).subspan(1)) {
     add_rank(whole, rank);
     std::vector<int> own_numbers;
+    own_numbers.reserve(rank.probes.size());
     for (const Probe& probe : rank.probes) {
       own_numbers.push_back(numbers.emplace(identity_of(probe), numbers.size()).first->second);
     }

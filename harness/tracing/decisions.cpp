@@ -50,9 +50,9 @@ double error_from_masks(const ObservedOp& op, const at::Tensor& result, const Tw
   const auto [low, high] = *kinks;
   const float near =
       near_tie * exact.norm().item<float>() / std::sqrt(static_cast<float>(exact.numel()));
-  const float* const ours = real.const_data_ptr<float>();
-  const float* const theirs = exact.const_data_ptr<float>();
-  const float* const gradient = incoming.const_data_ptr<float>();
+  const auto* const ours = real.const_data_ptr<float>();
+  const auto* const theirs = exact.const_data_ptr<float>();
+  const auto* const gradient = incoming.const_data_ptr<float>();
   double squares = 0;
   for (std::int64_t i = 0, count = exact.numel(); i < count; ++i) {
     const int passes = int{ours[i] > low} & int{ours[i] < high};

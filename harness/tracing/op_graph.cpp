@@ -28,6 +28,17 @@ void visit_sketchable(const c10::IValue& value, const auto& visit) {
   }
 }
 
+std::vector<at::Tensor> tensors_from(const ObservedOp& op, const OpCall& call) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& result : call.results()) {
+    visit_sketchable(result, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  }
+  if (tensors.empty()) {
+    for (const Operand& output : op.outputs()) tensors.push_back(output.tensor);
+  }
+  return tensors;
+}
+
 bool only_copies(const ObservedOp& op, const at::Tensor& result) {
   return (op.base_name() == "_to_copy" || op.base_name() == "clone") &&
          (op.inputs().empty() || result.is_floating_point());
@@ -281,13 +292,7 @@ void OpGraph::note(const ObservedOp& op, const OpCall& call, double loss_scale) 
   const bool is_followed =
       is_in_pass_ && sites_.phase() != Phase::update && !sites_.is_storing_gradient();
   const bool is_probed = is_followed && !is_recomputing(sites_);
-  Results results;
-  for (const c10::IValue& result : call.results()) {
-    visit_sketchable(result, [&](const at::Tensor& tensor) { results.tensors.push_back(tensor); });
-  }
-  if (results.tensors.empty()) {
-    for (const Operand& output : op.outputs()) results.tensors.push_back(output.tensor);
-  }
+  Results results{.tensors = tensors_from(op, call)};
   if (results.tensors.empty()) return;
   if (has_word(op.base_name(), "empty")) {
     if (is_followed) lineages_[results.tensors.front()] = {.is_unwritten = true};

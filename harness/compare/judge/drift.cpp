@@ -54,9 +54,10 @@ std::optional<RunDifference> Drift::judge_sources(const PairedStep& step) const 
   for (const ProbeKind kind : {ProbeKind::input, ProbeKind::draw}) {
     for (const ProbePair& pair : step.pairs(kind)) {
       // An input may come from the model by way of NumPy, and drift with it.
-      const bool may_have_drifted = pair.a->sketch.shapes == pair.b->sketch.shapes &&
+      const bool may_have_drifted = kind == ProbeKind::input &&
+                                    pair.a->sketch.shapes == pair.b->sketch.shapes &&
                                     pair.distance.relative() < allowances::least_for_drifted_inputs;
-      if (was_steady(*pair.a, pair.name()) && !(kind == ProbeKind::input && may_have_drifted) &&
+      if (was_steady(*pair.a, pair.name()) && !may_have_drifted &&
           !are_a_rounding_apart(pair.a->sketch, pair.b->sketch)) {
         return other_values_in(step, pair);
       }
@@ -103,10 +104,9 @@ std::optional<RunDifference> Drift::judge(const PairedStep& step) const {
     const double apart =
         std::min(std::abs(step.a.loss - step.b.loss), std::abs(step.a.loss - factor * step.b.loss));
     const bool is_known = !step.is_thinned() && step.only_in_a(ProbeKind::weight).empty();
-    if (!is_finite_in_one &&
-        !(is_known && steady_.contains(key_of(*loss.a, "")) && apart > loss_bound(step, loss))) {
-      continue;
-    }
+    const bool has_jumped =
+        is_known && steady_.contains(key_of(*loss.a, "")) && apart > loss_bound(step, loss);
+    if (!is_finite_in_one && !has_jumped) continue;
     RunDifference found = step.difference_at(
         loss, "forward", "loss",
         fmt::format("The loss is {:.6g} in A and {:.6g} in B, which is more than the drift of the "

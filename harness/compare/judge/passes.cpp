@@ -80,7 +80,10 @@ class Passes {
   [[nodiscard]] double choice_error() const {
     return allowances::decisions * std::hypot(step_.a.choice_error, step_.b.choice_error);
   }
-  [[nodiscard]] double for_twins(const ProbePair& pair) const;
+  static double for_twins(const ProbePair& pair);
+  [[nodiscard]] std::vector<Held>::const_iterator first_on_way_to(const Held& result) const;
+  [[nodiscard]] RunDifference with_source(RunDifference found, const ProbePair& pair,
+                                          const OpOrigin& origin) const;
   [[nodiscard]] Held output_of(const ProbePair& pair) const;
   [[nodiscard]] std::optional<Held> loss(double factor) const;
   [[nodiscard]] std::vector<Held> gradients(double factor) const;
@@ -99,7 +102,7 @@ class Passes {
   std::vector<ProbePair> finite_;  ///< Of the gradients.
 };
 
-double Passes::for_twins(const ProbePair& pair) const {
+double Passes::for_twins(const ProbePair& pair) {
   const double gap = share_of(pair.gap(), pair.distance.size);
   return allowances::share_of_gap * gap +
          (gap > 0 ? allowances::least_for_twins : allowances::least_without_twins);
@@ -173,9 +176,10 @@ double Passes::factor() const {
 // After a lapse the results can only be held loosely. They still count if the difference was there
 // at the last output that could be held closely.
 const Held* Passes::differing_result() const {
-  const auto last_exact = std::find_if(outputs_.rbegin(), outputs_.rend(),
-                                       [](const Held& one) { return one.is_exact; });
-  const bool began_earlier = last_exact != outputs_.rend() && last_exact->differs();
+  bool began_earlier = false;
+  for (const Held& one : outputs_) {
+    if (one.is_exact) began_earlier = one.differs();
+  }
   const auto found = std::ranges::find_if(outputs_, [&](const Held& one) {
     return one.pair->a->is_outermost && one.pair->b->is_outermost &&
            (one.differs() || (began_earlier && one.error > for_twins(*one.pair)));
@@ -196,7 +200,7 @@ RunDifference Passes::difference_of(const Held& held, std::string phase, std::st
   return found;
 }
 
-RunDifference Passes::in_forward_pass(const Held& result) const {
+std::vector<Held>::const_iterator Passes::first_on_way_to(const Held& result) const {
   // A difference that a later output no longer has is not the one that reached the result.
   auto first = std::ranges::find_if(outputs_, &Held::differs);
   for (auto one = first; one != outputs_.end() && &*one != &result; ++one) {
@@ -208,6 +212,36 @@ RunDifference Passes::in_forward_pass(const Held& result) const {
       first = std::find_if(one, outputs_.end(), [](const Held& x) { return x.differs(); });
     }
   }
+  return first;
+}
+
+// Names the batch or the random draws, where the difference begins with those.
+RunDifference Passes::with_source(RunDifference found, const ProbePair& pair,
+                                  const OpOrigin& origin) const {
+  const Probe* const cause = origin.probe();
+  const bool is_op_change = origin.a != nullptr && origin.b != nullptr &&
+                            origin.a->site.arguments != origin.b->site.arguments;
+  for (const ProbeKind kind : {ProbeKind::input, ProbeKind::draw}) {
+    if (cause != nullptr && (cause->kind != kind || is_op_change)) continue;
+    for (const ProbePair& source : step_.pairs(kind)) {
+      const bool is_it =
+          cause == nullptr ? source.a < pair.a : cause == source.a || cause == source.b;
+      if (is_it && !are_a_rounding_apart(source.a->sketch, source.b->sketch)) {
+        return other_values_in(step_, source);
+      }
+    }
+    if (cause != nullptr) {
+      found.kind = kind == ProbeKind::input ? "batch" : "random";
+      found.text =
+          (kind == ProbeKind::input ? "The batches differ. " : "The random draws differ. ") +
+          found.text;
+    }
+  }
+  return found;
+}
+
+RunDifference Passes::in_forward_pass(const Held& result) const {
+  const auto first = first_on_way_to(result);
   const Held& start = first == outputs_.end() ? result : *first;
   const ProbePair& pair = *start.pair;
   const bool is_loss = pair.a->kind == ProbeKind::loss;
@@ -238,27 +272,7 @@ RunDifference Passes::in_forward_pass(const Held& result) const {
     return found;
   }
   if (has_other_shapes) found.text += " The batches have other shapes, so no module was compared.";
-
-  const Probe* const cause = origin.probe();
-  const bool is_op_change = origin.a != nullptr && origin.b != nullptr &&
-                            origin.a->site.arguments != origin.b->site.arguments;
-  for (const ProbeKind kind : {ProbeKind::input, ProbeKind::draw}) {
-    if (cause != nullptr && (cause->kind != kind || is_op_change)) continue;
-    for (const ProbePair& source : step_.pairs(kind)) {
-      const bool is_it =
-          cause == nullptr ? source.a < pair.a : cause == source.a || cause == source.b;
-      if (is_it && !are_a_rounding_apart(source.a->sketch, source.b->sketch)) {
-        return other_values_in(step_, source);
-      }
-    }
-    if (cause != nullptr) {
-      found.kind = kind == ProbeKind::input ? "batch" : "random";
-      found.text =
-          (kind == ProbeKind::input ? "The batches differ. " : "The random draws differ. ") +
-          found.text;
-    }
-  }
-  return found;
+  return with_source(std::move(found), pair, origin);
 }
 
 RunDifference Passes::in_backward_pass(std::span<const Held> all, double factor) const {
@@ -330,6 +344,7 @@ PassesVerdict Passes::verdict() const {
   }
   verdict.output_allowance = outputs_.empty() ? 0 : outputs_.back().allowed;
   std::vector<double> allowed;
+  allowed.reserve(all.size());
   for (const Held& one : all) allowed.push_back(one.allowed);
   std::ranges::sort(allowed);
   verdict.gradient_allowance = allowed.empty() ? 0 : allowed[allowed.size() / 2];

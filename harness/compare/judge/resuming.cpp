@@ -90,6 +90,15 @@ std::optional<int> step_with_batch(const StoredRun& whole, const Probe& input) {
   return std::nullopt;
 }
 
+std::vector<ProbePair> trained_weights(const PairedStep& step) {
+  std::vector<ProbePair> trained;
+  for (const ProbePair& update : step.pairs(ProbeKind::update)) {
+    if (const auto* weight = step.find(ProbeKind::weight, update.name()))
+      trained.push_back(*weight);
+  }
+  return trained;
+}
+
 }  // namespace
 
 std::optional<RunDifference> other_scaler(const PairedStep& step) {
@@ -151,12 +160,8 @@ std::vector<LostState> lost_state(const PairedStep& step, const StoredRun& whole
   const auto add = [&](std::string_view name, std::optional<RunDifference> difference) {
     if (difference) lost.push_back({std::string(name), std::move(*difference)});
   };
-  std::vector<ProbePair> trained;
-  for (const ProbePair& update : step.pairs(ProbeKind::update)) {
-    if (const auto* weight = step.find(ProbeKind::weight, update.name()))
-      trained.push_back(*weight);
-  }
-  const bool is_own_checkpoint = std::ranges::all_of(trained, &ProbePair::has_same_bits);
+  const bool is_own_checkpoint =
+      std::ranges::all_of(trained_weights(step), &ProbePair::has_same_bits);
   for (const ProbeKind kind : {ProbeKind::weight, ProbeKind::buffer}) {
     const ProbePair* const pair = is_own_checkpoint ? first_other(step, kind) : nullptr;
     if (pair == nullptr) continue;

@@ -29,6 +29,7 @@ void Unpaired::note(const PairedStep& step) {
 std::vector<std::string> Unpaired::lines() const {
   constexpr std::size_t most_named = 3;
   std::vector<std::string> lines;
+  lines.reserve(names_.size() + 1);
   for (const auto& [what, names] : names_) {
     lines.push_back(fmt::format(
         "{} that have no partner of the same size: {}{}", what,
