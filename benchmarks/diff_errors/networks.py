@@ -148,6 +148,7 @@ TUNED_ON = {
     "group_norm": Family(convolutional(lambda: nn.GroupNorm(2, 8)), images, "Residual"),
     "llama": Family(from_transformers("llama", **SMALL, **HEADS), tokens, "LlamaMLP"),
 }
+# No threshold was chosen on these. The search for a place was improved after other seeds of them.
 HELD_OUT = {
     "bert": Family(
         from_transformers("bert", **SMALL, num_attention_heads=4, attention_probs_dropout_prob=0.0),
