@@ -255,3 +255,18 @@ for step in range(12):
 def test_sound_code_around_the_loop_is_healthy(project, parts):
     project.write("train.py", SOUND.format_map({"before": "", "penalty": "", "after": ""} | parts))
     assert project.run("train.py", 0).answer["steps"] == 12
+
+
+def test_a_step_of_many_module_calls_does_not_report_after_each(project):
+    """Each report examines the step so far, so their cost would grow with its square."""
+    loop = """
+from unittest import mock
+from amp_regress._script.mailbox import Mailbox
+optimizer = adam(other)
+with mock.patch.object(Mailbox, "post", autospec=True, side_effect=Mailbox.post) as post:
+    for i in range(500): x = other(x).tanh()
+train(optimizer, x.mean())
+print(sum(call.args[1] == "reports" for call in post.call_args_list))
+"""
+    project.write("train.py", HEAD + SET_UP + loop)
+    assert 0 < int(project.run("train.py", 0).stdout) < 50

@@ -30,6 +30,8 @@ from amp_regress._script.report import Report, Request, Stage, trace_name
 
 # A process may be killed at any moment, so it reports as it goes, in this share of its time.
 _SHARE_OF_TIME_FOR_REPORTS = 0.005
+# The first few come at once. A step may call its modules thousands of times, so not all of them do.
+_PROMPT_REPORTS = 12
 
 
 class FollowedThread(Listener):
@@ -50,6 +52,7 @@ class FollowedThread(Listener):
         self._work_at_fork = 0.0
         self._stage: Stage | None = None
         self._name, self._next_report, self._told_of_fault = "", 0.0, False
+        self._reports_made = 0
         self._replay = replay = ScriptReplay(plan.recording) if plan.recording else None
         wanted = self._request and Settings.unpacked(self._request.wanted)
         rank, world_size = _rank()
@@ -137,6 +140,7 @@ class FollowedThread(Listener):
             return
         self._pid, self._has_begun = os.getpid(), True
         self._stage, self._next_report, self._told_of_fault = None, 0.0, False
+        self._reports_made = 0
         rank, world_size = _rank()
         if world_size > 1:  # A process of mp.spawn learns of its rank only as it runs.
             self._run.watch.set_rank(rank)
@@ -178,7 +182,8 @@ class FollowedThread(Listener):
         if has_fault != self._told_of_fault or (began := time.monotonic()) >= self._next_report:
             began, self._told_of_fault = time.monotonic(), has_fault
             self._report(None, False)
-            is_early = self._run.steps.count < 3
+            self._reports_made += 1
+            is_early = self._reports_made < _PROMPT_REPORTS
             pause = 0 if is_early else (time.monotonic() - began) / _SHARE_OF_TIME_FOR_REPORTS
             self._next_report = began + pause
 
