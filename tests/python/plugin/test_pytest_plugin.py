@@ -44,7 +44,8 @@ MATRIX = """
     @pytest.mark.amp(gpus=["gtx1660", "a100"], precisions=["fp16", "tf32"])
     def test_sums(amp):
         loop = training(Cancelling())
-        amp.check(loop.model, loop.step, labelled(), min_headroom=0)
+        # On any card, fp16 also rounds inputs near 1000 coarsely. Here only the overflow counts.
+        amp.check(loop.model, loop.step, labelled(), min_headroom=0, allow="rounding_error")
 """
 MATRIX_STATUSES = {
     "sums/emu_a100/fp16/none/dynamic": "pass",
