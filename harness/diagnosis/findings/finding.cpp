@@ -41,15 +41,10 @@ std::string_view name_of(FindingKind kind) {
 }
 
 // C++ has no lines, so there the op has to tell.
-FindingMark mark_of(const Finding& finding) {
-  const auto line_of = [](const Site& site) {
-    const SourceLine& source = site.code.source;
-    return source.file.empty() ? "" : fmt::format("{}:{}", source.file, source.line);
-  };
-  const std::string line = line_of(finding.site);
-  return {fmt::format("{} {} {}", name_of(finding.kind), name_of(finding.cause),
-                      line.empty() ? finding.site.op : line),
-          line_of(finding.made_at.value_or(finding.site))};
+std::string identity_of(const Finding& finding) {
+  const SourceLine& source = finding.site.code.source;
+  return fmt::format("{} {} {}", name_of(finding.kind), name_of(finding.cause),
+                     source.file.empty() ? finding.site.op : fmt::format("{}:{}", source.file, source.line));
 }
 
 std::string_view advice_on(const Finding& finding) {

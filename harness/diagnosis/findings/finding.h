@@ -56,13 +56,8 @@ struct Finding {
   bool can_be_refuted = false;
 };
 
-/// What tells a finding in another run, which may be another process.
-struct FindingMark {
-  std::string identity;  ///< The same for the same damage by the same line, in whichever module.
-  std::string line;      ///< The one to run in fp32, as "FILE:LINE"; empty if it is not known.
-};
-
-FindingMark mark_of(const Finding& finding);
+/// The same for the same damage by the same line, in whichever module, run or process.
+std::string identity_of(const Finding& finding);
 
 /// A few lines: the place, the damage, and what usually cures it.
 std::string describe(const Finding& finding);

@@ -58,7 +58,7 @@ std::vector<Finding> merged_by_line(const std::vector<Finding>& findings) {
   std::vector<Finding> merged;
   std::map<std::string, std::size_t> places;
   for (const Finding& finding : findings) {
-    const auto [place, is_new] = places.try_emplace(mark_of(finding).identity, merged.size());
+    const auto [place, is_new] = places.try_emplace(identity_of(finding), merged.size());
     if (is_new) merged.push_back(finding);
     std::vector<std::string>& modules = merged[place->second].modules;
     if (std::ranges::count(modules, finding.site.path()) == 0)

@@ -16,8 +16,6 @@ namespace amp_regress {
 /// Whether the last step threw, or had a non-finite loss or gradients that nothing excuses.
 bool has_broken_down(const Trace& trace);
 
-inline std::string identity_of(const Finding& finding) { return mark_of(finding).identity; }
-
 /// Without a watch, only the trace can show that the run broke down.
 Trial trial_of(const Trace& trace, const Watch* watch);
 

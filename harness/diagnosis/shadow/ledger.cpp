@@ -86,7 +86,7 @@ void Ledger::choose_suspects(const std::vector<Finding>& patterns) {
   std::vector<std::string> identities;
   for (const Finding& finding : patterns) {
     if (!can_be_tested(finding)) continue;
-    const auto [entry, is_new] = origins.try_emplace(mark_of(finding).identity);
+    const auto [entry, is_new] = origins.try_emplace(identity_of(finding));
     entry->second.insert(places_->origin_of(finding.site));
     if (is_new) identities.push_back(entry->first);
   }
@@ -235,7 +235,7 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
   std::vector<Finding> findings;
   std::set<int> named;
   for (Finding& finding : patterns) {
-    const auto test = tests_.find(mark_of(finding).identity);
+    const auto test = tests_.find(identity_of(finding));
     if (test != tests_.end() && test->second.help) {
       finding.effect = test->second.help;
       finding.effect->subject = subject_in_words(test->second.helped);

@@ -113,8 +113,9 @@ def test_the_commands_for_a_users_own_script_are_well_formed(monkeypatch):
         }
 
 
-def test_the_readme_shows_the_tutorials_first_run():
-    assert blocks(README, "console") == blocks(TUTORIAL, "console")[:1]
+def test_the_readme_shows_the_tutorials_runs():
+    (shown,) = blocks(README, "console")
+    assert_shown(shown.splitlines(), "".join(blocks(TUTORIAL, "console")))
 
 
 @pytest.mark.parametrize(
