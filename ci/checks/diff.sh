@@ -13,7 +13,7 @@ run_diff_benchmark() {
 
 # How many planted changes diff places at the right module, and how many equivalent pairs it fails.
 check_diff_errors() {
-  run_diff_benchmark diff_errors "$ROOT/benchmarks/diff_errors/measure.py"
+  run_diff_benchmark diff_errors "$ROOT/benchmarks/diff_errors/count.py"
 }
 
 # What tracing adds to a LoRA step of SmolLM2-135M, the size of its golden, and the time of diff.

@@ -24,8 +24,8 @@ void leave_note(const std::string& name, std::string_view text = {}) {
 
 // These have a daemon or another machine do the work, which neither we nor the sandbox reach.
 constexpr std::array<std::string_view, 11> remote_launchers{
-    "bsub", "docker", "kubectl", "pdsh", "podman", "qsub",
-    "sbatch", "srun", "ssh", "systemd-run", "tmux"};
+    "bsub",   "docker", "kubectl", "pdsh",        "podman", "qsub",
+    "sbatch", "srun",   "ssh",     "systemd-run", "tmux"};
 
 // git, rsync and scp fetch files through ssh.
 bool only_downloads(char* const* arguments) {

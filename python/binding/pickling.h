@@ -4,7 +4,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -103,7 +102,7 @@ struct Reader {
   void one(T& value) {
     if constexpr (Number<T>) {
       if (bytes.size() < sizeof value) throw std::invalid_argument("the pickle is cut short");
-      std::memcpy(&value, bytes.data(), sizeof value);
+      bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
       bytes.remove_prefix(sizeof value);
     } else if constexpr (std::is_same_v<T, SourceLine>) {
       const auto file = next<std::string>();

@@ -17,7 +17,8 @@ def test_prints_one_screen_and_writes_the_documented_file(amp):
     assert output.stdout.splitlines()[2] == "decoder.conv: a running sum overflows fp16"
     assert "Read more: amp_regress help running_sum_overflow" in output.stdout
     assert "[512, 512, 3, 3]" not in output.stdout
-    assert "explain: 6 steps of bf16" in output.stderr
+    assert "explain: 6 steps of fp16, scaler dynamic, with auto_dtype" in output.stderr
+    assert "bf16" not in output.stderr  # This card has none.
     assert (document["format_version"], document["id"]) == (1, CONVOLUTION)
     assert (document["outcome"], document["cause"]) == ("nonfinite_loss", "running_sum_overflow")
     fault = document["first_fault"]

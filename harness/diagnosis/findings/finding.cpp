@@ -43,8 +43,9 @@ std::string_view name_of(FindingKind kind) {
 // C++ has no lines, so there the op has to tell.
 std::string identity_of(const Finding& finding) {
   const SourceLine& source = finding.site.code.source;
-  return fmt::format("{} {} {}", name_of(finding.kind), name_of(finding.cause),
-                     source.file.empty() ? finding.site.op : fmt::format("{}:{}", source.file, source.line));
+  return fmt::format(
+      "{} {} {}", name_of(finding.kind), name_of(finding.cause),
+      source.file.empty() ? finding.site.op : fmt::format("{}:{}", source.file, source.line));
 }
 
 std::string_view advice_on(const Finding& finding) {

@@ -44,7 +44,7 @@ int CodePlaces::origin_of(const Site& site) {
 void Blame::add_share(const Share& share) {
   constexpr std::size_t most_shares = 6;
   if (!(share.part > 0)) return;
-  const auto known = std::ranges::find(shares, share.origin, &Share::origin);
+  auto* const known = std::ranges::find(shares, share.origin, &Share::origin);
   if (known != shares.end()) {
     const double sum = known->part + share.part;
     if (share.part > known->part) *known = share;

@@ -64,6 +64,32 @@ std::array<std::vector<at::Tensor>, version_count> Follower::versions_of(
   return all;
 }
 
+Versions Follower::values_of(const WideOp& op, std::size_t index,
+                             const std::array<std::vector<at::Tensor>, version_count>& wide,
+                             bool may_borrow) {
+  Versions values;
+  for (std::size_t version = 0; version < version_count; ++version) {
+    at::Tensor& value = values.at(version) = counterpart_of(op, index, wide.at(version));
+    if (!value.defined() || !is_real_memory(value, op)) continue;
+    may_borrow ? twins_.note_loan(value) : void(value = value.clone());
+  }
+  return values;
+}
+
+Follower::Source Follower::measure(const at::Tensor& real, const at::Tensor& exact,
+                                   Attribution result) {
+  const at::Tensor ours = widened(real);
+  result.whole = meter_.gap(ours, twins_.version_of(real, 0), Masks::leave_out);
+  if (exact.defined()) {
+    result.own = result.sources->empty()
+                     ? result.whole
+                     : meter_.gap(ours, exact.to(real.device()), Masks::leave_out);
+  }
+  auto blame = std::make_shared<Blame>();
+  meter_.then([this, blame, result] { *blame = blame_for(result); });
+  return blame;
+}
+
 void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
   const std::optional<Format> format = op.rounding();
   const int place = places_.place_of(observed, op.traits().role);
@@ -73,52 +99,39 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
   bool is_constant = !follows_product && op.written() == 0;
   for (const at::Tensor& input : op.inputs()) {
     const Twin* const twin = twins_.find(input);
-    if (twin != nullptr) sources->push_back(twin->blame);
-    follows_product = follows_product || (twin != nullptr && twin->follows_product);
-    is_constant = is_constant && (twin == nullptr || twin->is_constant);
+    if (twin == nullptr) continue;
+    sources->push_back(twin->blame);
+    follows_product |= twin->follows_product;
+    is_constant &= twin->is_constant;
   }
-  const std::vector<at::Tensor> local = format || op.hides_dropout()
-                                            ? op.run([](const at::Tensor&) { return at::Tensor(); })
-                                            : std::vector<at::Tensor>();
+  std::vector<at::Tensor> local;
+  if (format || op.hides_dropout()) local = op.run([](const at::Tensor&) { return at::Tensor(); });
   const auto wide = versions_of(op, places_[place].origin, local);
+  if (op.hides_dropout()) local.clear();  // Without its mask, the op's own error is unknown.
+  // A copy that rounds nothing has its input's error.
+  const bool only_copies = op.traits().treatment == Treatment::cast && !format;
 
   for (std::size_t i = 0; i < op.results().size(); ++i) {
     const at::Tensor& real = op.results()[i];
-    Versions values;
-    for (std::size_t version = 0; version < version_count; ++version) {
-      at::Tensor& value = values.at(version) = counterpart_of(op, i, wide.at(version));
-      if (!value.defined() || !is_real_memory(value, op)) continue;
-      may_borrow ? twins_.note_loan(value) : void(value = value.clone());
-    }
+    const Versions values = values_of(op, i, wide, may_borrow);
     if (!values[0].defined()) {
       if (i < op.written() && real.defined()) twins_.forget(real);
       continue;
     }
     const Twin* const earlier = twins_.find(real);
-    Attribution result{.sources = sources,
-                       .rest = earlier == nullptr ? nullptr : earlier->blame,
-                       .written = std::min(1.0, static_cast<double>(real.nbytes()) /
-                                                    static_cast<double>(real.storage().nbytes())),
-                       .place = place,
-                       .adds = op.traits().adds};
+    const Attribution result{
+        .sources = sources,
+        .rest = earlier == nullptr ? nullptr : earlier->blame,
+        .written = std::min(
+            1.0, static_cast<double>(real.nbytes()) / static_cast<double>(real.storage().nbytes())),
+        .place = place,
+        .adds = op.traits().adds};
     Twin& twin = twins_.store(real, values);
     twin.is_constant = is_constant;
     twin.follows_product = follows_product;
-    // A copy that rounds nothing has its input's error.
-    if (op.traits().treatment == Treatment::cast && !format && result.written == 1) {
-      twin.blame = sources->at(0);
-      continue;
-    }
-    const at::Tensor ours = widened(real);
-    result.whole = meter_.gap(ours, twins_.version_of(real, 0), Masks::leave_out);
-    if (const at::Tensor exact = counterpart_of(op, i, local);
-        exact.defined() && !op.hides_dropout()) {
-      result.own = sources->empty() ? result.whole
-                                    : meter_.gap(ours, exact.to(real.device()), Masks::leave_out);
-    }
-    const auto blame = std::make_shared<Blame>();
-    twin.blame = blame;
-    meter_.then([this, blame, result] { *blame = blame_for(result); });
+    twin.blame = only_copies && result.written == 1
+                     ? sources->at(0)
+                     : measure(real, counterpart_of(op, i, local), result);
   }
 }
 

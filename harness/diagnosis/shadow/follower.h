@@ -37,6 +37,11 @@ class Follower {
 
   std::array<std::vector<at::Tensor>, version_count> versions_of(
       WideOp& op, int origin, const std::vector<at::Tensor>& local);
+  Versions values_of(const WideOp& op, std::size_t index,
+                     const std::array<std::vector<at::Tensor>, version_count>& wide,
+                     bool may_borrow);
+  /// `exact` is the op's result in fp32 on its real inputs, if it rounds.
+  Source measure(const at::Tensor& real, const at::Tensor& exact, Attribution result);
   Blame blame_for(const Attribution& result);
 
   CodePlaces& places_;

@@ -41,6 +41,20 @@ bool is_matrix(const at::Tensor& tensor) {
   return std::ranges::count_if(tensor.sizes(), [](std::int64_t size) { return size > 1; }) > 1;
 }
 
+bool sets_up_weights(const WideOp& op) {
+  const at::Tensor& result = op.results()[0];
+  if (!result.defined()) return false;
+  const bool is_parameter =
+      result.requires_grad() || std::ranges::any_of(op.inputs(), &at::Tensor::requires_grad);
+  return result.numel() > largest_lasting_twin || (is_parameter && is_matrix(result));
+}
+
+// A copy to the host leaves the computation, and its twin would have to wait for the GPU.
+bool leaves_gpu(const WideOp& op) {
+  return !op.inputs().empty() && op.inputs().back().is_cuda() && op.results()[0].defined() &&
+         op.results()[0].is_cpu();
+}
+
 // In inference mode, an op such as dropout or type_as may hand back its input.
 bool returns_its_input(const WideOp& op) {
   if (op.written() > 0 || op.results().empty() || !can_have_twin(op.results()[0])) return false;
@@ -66,7 +80,9 @@ class Shadow::Run {
   void follow_update(const ObservedOp& observed, WideOp& op);
   void follow_frozen_write(const ObservedOp& observed, WideOp& op);
   void forget_written(const WideOp& op);
-  [[nodiscard]] bool casts_weights(const WideOp& op) const;
+  void gauge(const ObservedOp& observed, WideOp& op);
+  void follow_pass(const ObservedOp& observed, WideOp& op);
+  [[nodiscard]] bool casts_weight(const WideOp& op);
   [[nodiscard]] bool takes_result(const WideOp& op) const;
   const NamedMemory* name_of(const at::Tensor& tensor);
   void make_way_on(const at::Tensor& tensor);
@@ -227,11 +243,13 @@ void Shadow::Run::follow_frozen_write(const ObservedOp& observed, WideOp& op) {
   if (at_first.defined()) gauges_.measure_drift(tensor, at_first.view(tensor.sizes()));
 }
 
-bool Shadow::Run::casts_weights(const WideOp& op) const {
-  const at::Tensor& result = op.results()[0];
-  const bool is_parameter =
-      result.requires_grad() || std::ranges::any_of(op.inputs(), &at::Tensor::requires_grad);
-  return result.numel() > largest_lasting_twin || (is_parameter && is_matrix(result));
+bool Shadow::Run::casts_weight(const WideOp& op) {
+  if (is_setting_up_ || op.traits().treatment != Treatment::cast || op.inputs().size() != 1 ||
+      op.written() > 0) {
+    return false;
+  }
+  const at::Tensor& input = op.inputs()[0];
+  return name_of(input) != nullptr || (input.requires_grad() && input.is_leaf());
 }
 
 // As `.float()` or `.cpu()` does after the model, in a run that does not train.
@@ -241,36 +259,35 @@ bool Shadow::Run::takes_result(const WideOp& op) const {
          op.inputs()[0].element_size() == 2 && !op.inputs()[0].requires_grad();
 }
 
-void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
+// For an op that reads a twin.
+void Shadow::Run::gauge(const ObservedOp& observed, WideOp& op) {
   const Treatment treatment = op.traits().treatment;
-  const bool reads_twin = follower_.reads_twin(op);
   const auto place = [&] { return places_.place_of(observed, op.traits().role); };
   const bool is_forward = sites_.phase() == Phase::forward;
-  if (is_forward) gauges_.note_use(op, observed);
-  if (reads_twin && treatment == Treatment::ranking && is_forward) {
+  if (is_forward && treatment == Treatment::ranking) {
     gauges_.measure_choices(op, place(), sites_.is_in_module());
   }
   const bool compares =
       is_forward && treatment == Treatment::decision && !op.results().at(0).is_floating_point();
   const bool tests_suspects = (treatment == Treatment::decision || op.traits().name == "relu") &&
                               sites_.phase() != Phase::update && ledger_.has_suspects();
-  if (reads_twin && (compares || tests_suspects)) {
-    gauges_.measure_decisions(op, place());
-  }
-  if (reads_twin && is_forward && takes_result(op)) gauges_.measure_result(op.inputs()[0], place());
+  if (compares || tests_suspects) gauges_.measure_decisions(op, place());
+  if (is_forward && takes_result(op)) gauges_.measure_result(op.inputs()[0], place());
+}
+
+void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
+  const Treatment treatment = op.traits().treatment;
+  const bool reads_twin = follower_.reads_twin(op);
+  if (sites_.phase() == Phase::forward) gauges_.note_use(op, observed);
+  if (reads_twin) gauge(observed, op);
   if (treatment == Treatment::fresh || treatment == Treatment::decision ||
       std::ranges::none_of(op.results(), can_have_twin)) {
     return forget_written(op);
   }
-  const std::optional<Format> format = op.rounding();
   const bool is_update = sites_.phase() == Phase::update;
-  if (is_setting_up_ && op.results()[0].defined() && casts_weights(op)) return forget_written(op);
-  const bool starts_twin = format && !is_update;
-  // A copy to the host leaves the computation, and its twin would have to wait for the GPU.
-  const bool leaves_gpu = !op.inputs().empty() && op.inputs().back().is_cuda() &&
-                          op.results()[0].defined() && op.results()[0].is_cpu();
-  if ((!reads_twin && !starts_twin) || leaves_gpu || !op.has_its_inputs())
-    return forget_written(op);
+  if (is_setting_up_ && sets_up_weights(op)) return forget_written(op);
+  const bool has_twin = reads_twin || (op.rounding() && !is_update);
+  if (!has_twin || leaves_gpu(op) || !op.has_its_inputs()) return forget_written(op);
   if (returns_its_input(op)) return;
   if (treatment == Treatment::unknown) {
     if (!is_update && reads_twin) {
@@ -279,8 +296,13 @@ void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
     }
     return forget_written(op);
   }
-  if (is_update) return follow_update(observed, op);
+  is_update ? follow_update(observed, op) : follow_pass(observed, op);
+}
 
+// For an op of the forward or the backward pass, whose results get twins.
+void Shadow::Run::follow_pass(const ObservedOp& observed, WideOp& op) {
+  const Treatment treatment = op.traits().treatment;
+  const std::optional<Format> format = op.rounding();
   step_.has_rounded = true;
   hid_dropout_ = hid_dropout_ || op.hides_dropout();
   if (format &&
@@ -294,20 +316,15 @@ void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
     if (is_frozen) return follow_frozen_write(observed, op);
     if (op.results()[0].numel() > largest_lasting_twin) return forget_written(op);
   }
-  const bool casts_weight = treatment == Treatment::cast && op.inputs().size() == 1 &&
-                            op.written() == 0 &&
-                            (name_of(op.inputs()[0]) != nullptr ||
-                             (op.inputs()[0].requires_grad() && op.inputs()[0].is_leaf())) &&
-                            !is_setting_up_;
-  follower_.follow(op, observed, /*may_borrow=*/casts_weight);
-  if (is_forward && sites_.is_in_module() && !casts_weight) {
-    if (const Twin* const twin = twins_.find(op.results()[0]))
-      depth_.note(sites_.module(), twin->blame);
+  const bool may_borrow = casts_weight(op);
+  follower_.follow(op, observed, may_borrow);
+  Twin* const twin = twins_.find(op.results()[0]);
+  if (twin == nullptr) return;
+  if (sites_.phase() == Phase::forward && sites_.is_in_module() && !may_borrow) {
+    depth_.note(sites_.module(), twin->blame);
   }
   // A checkpoint is loaded in place.
-  if (Twin* const twin = is_setting_up_ ? twins_.find(op.results()[0]) : nullptr) {
-    twin->is_constant = true;
-  }
+  if (is_setting_up_) twin->is_constant = true;
 }
 
 void Shadow::Run::note(const ObservedOp& observed, WideOp& op, double loss_scale) {
@@ -456,6 +473,7 @@ Measured Shadow::measured() const {
   measured.outputs = run.depth_.outputs(run.sites_);
 
   std::vector<std::string> lost;
+  lost.reserve(run.lost_.size());
   for (const auto& [op, calls] : run.lost_) {
     lost.push_back(fmt::format("{} ({} call{})", op, calls, calls == 1 ? "" : "s"));
   }

@@ -44,7 +44,8 @@ class EditedFile:
         tree = ast.parse(self.text.removeprefix(BOM), self.path)
         for node in ast.walk(tree):
             place = vars(node)
-            if place.get("end_lineno") is not None:
+            # All trees share nodes such as Load, to which another library may have given a line.
+            if "lineno" in node._attributes and place.get("end_lineno") is not None:
                 place["lineno"] = self.origins[place["lineno"] - 1]
                 place["end_lineno"] = self.origins[place["end_lineno"] - 1]
                 if place["lineno"] == place["end_lineno"]:

@@ -1,5 +1,6 @@
 """A step function's patches, the helper that they may call, and the options of a command."""
 
+import ast
 import copy
 import importlib.util
 import io
@@ -14,6 +15,7 @@ import amp_regress
 from amp_regress._core import diagnosis
 from amp_regress._observe.training_setup import TrainingSetup
 from amp_regress._patches import lines
+from amp_regress._patches.patch import EditedFile
 from amp_regress._patches.program import Program
 from amp_regress._patches.proposer import Proposer
 
@@ -198,3 +200,10 @@ def test_a_file_that_a_command_names(loop_file, name, text, wanted, expected):
     (patch,) = proposer.propose(diagnosis.Wish(wanted))
     subprocess.run(["git", "apply"], input=proposer[patch.id].diff().encode(), check=True)
     assert loop_file.with_name(name).read_text() == expected
+
+
+def test_a_line_that_another_library_left_on_a_shared_node_is_ignored(monkeypatch):
+    shared = ast.parse("x").body[0].value.ctx
+    for name in ("lineno", "end_lineno"):
+        monkeypatch.setattr(shared, name, 900, raising=False)
+    assert EditedFile.unchanged("loop.py", "y = x\n").tree().body[0].lineno == 1

@@ -12,8 +12,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import amp_regress
-from amp_regress._rerun.accelerate_state import accelerate_state
-from amp_regress._rerun.accelerate_state import keeping_accelerate_state
+from amp_regress._rerun.accelerate_state import accelerate_state, keeping_accelerate_state
 from amp_regress._rerun.snapshot import Snapshot
 
 pytest_plugins = ["pytester"]

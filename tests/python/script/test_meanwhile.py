@@ -1,5 +1,6 @@
 """What a check says while its command runs."""
 
+import contextlib
 import io
 import os
 import pty
@@ -71,7 +72,11 @@ def test_progress_goes_above_a_bar_which_goes_on_unharmed(tmp_path, monkeypatch)
         terminal.write("loading\n\r 10%|#")
         watched.look_at(1, 16, 17)
         terminal.write("#  |")
-    assert screen_after(os.read(ours, 4096).decode(), 5) == [
+    written = b""
+    with contextlib.suppress(OSError):  # A terminal hands its text over in parts, and then raises.
+        while part := os.read(ours, 4096):
+            written += part
+    assert screen_after(written.decode(), 5) == [
         "loading",
         "amp_regress: 2 of 20 steps done, 6 s each, about",
         "  2 min left",
