@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from selenium import webdriver
 
@@ -45,28 +46,28 @@ def visit(
 
 
 class Page:
-    def __init__(self, driver, file):
+    def __init__(self, driver: webdriver.Chrome, file: Path) -> None:
         self.driver = driver
         self.file = file
 
-    def visit(self, cell="", **options):
+    def visit(self, cell: str = "", **options: Any) -> None:
         visit(self.driver, self.file, cell, **options)
 
-    def one(self, selector):
+    def one(self, selector: str) -> Any:
         return self.driver.find_element("css selector", selector)
 
-    def each(self, selector, expression="node.textContent"):
+    def each(self, selector: str, expression: str = "node.textContent") -> Any:
         script = f"return [...document.querySelectorAll(arguments[0])].map(node => {expression})"
         return self.driver.execute_script(script, selector)
 
-    def cells(self):
+    def cells(self) -> Any:
         return self.each("[data-cell]", "node.dataset.cell")
 
-    def press(self, *keys):
+    def press(self, *keys: str) -> Any:
         webdriver.ActionChains(self.driver).send_keys(*keys).perform()
         return self.driver.switch_to.active_element
 
-    def assert_quiet(self):
+    def assert_quiet(self) -> None:
         """It may not log an error or fetch anything."""
         assert self.driver.get_log("browser") == []
         assert self.driver.execute_script("return performance.getEntriesByType('resource')") == []

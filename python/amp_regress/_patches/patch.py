@@ -12,6 +12,9 @@ from amp_regress._patches.cells import notebook_of, with_cell
 BOM = "\ufeff"
 _LINES_OF_CONTEXT = 2
 
+# All trees share these, so another library may have left a line number on one.
+_SHARED_NODES = (ast.expr_context, ast.operator, ast.boolop, ast.unaryop, ast.cmpop)
+
 
 def lines_in(text: str) -> list[str]:
     """With their ends. Unlike `splitlines`, it counts lines as Python and git do."""
@@ -44,8 +47,7 @@ class EditedFile:
         tree = ast.parse(self.text.removeprefix(BOM), self.path)
         for node in ast.walk(tree):
             place = vars(node)
-            # All trees share nodes such as Load, to which another library may have given a line.
-            if "lineno" in node._attributes and place.get("end_lineno") is not None:
+            if not isinstance(node, _SHARED_NODES) and place.get("end_lineno") is not None:
                 place["lineno"] = self.origins[place["lineno"] - 1]
                 place["end_lineno"] = self.origins[place["end_lineno"] - 1]
                 if place["lineno"] == place["end_lineno"]:
