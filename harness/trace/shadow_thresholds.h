@@ -23,8 +23,8 @@ inline constexpr double harmful_comparison_error = 0.1;
 /// count, since they are uncertain by far more than a bucket.
 inline constexpr double harmful_bucket_error = 0.2;
 
-/// Once the loss has diverged from fp32's, less is enough to name the op: an error of this size,
-/// of whose square one line makes this share.
+/// Once the loss has diverged from fp32's, less is enough to name the op: an error of this size, if
+/// the op makes this share of its square or an op after it has magnified its part.
 inline constexpr double telling_gradient_error = 0.1;
 inline constexpr double telling_share = 0.4;
 

@@ -87,7 +87,7 @@ const RegisteredEntry entry{{
     .symptom = Symptom::loss_too_high,
     .sign = "long contexts in bf16",
     .explanations = {{.cause = "lost_precision",
-                      .site = "forward/*rotary/aten::mm",
+                      .site = "forward/*rotary/aten::_to_copy",
                       .fix = "fp32_modules"}},
     .construction = R"(
 **Reported** in [transformers#29285](https://github.com/huggingface/transformers/pull/29285): under

@@ -69,5 +69,5 @@ class Page:
 
     def assert_quiet(self) -> None:
         """It may not log an error or fetch anything."""
-        assert self.driver.get_log("browser") == []
+        assert self.driver.get_log("browser") == []  # type: ignore[no-untyped-call]
         assert self.driver.execute_script("return performance.getEntriesByType('resource')") == []

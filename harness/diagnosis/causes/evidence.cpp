@@ -15,6 +15,8 @@ namespace amp_regress {
 namespace {
 
 constexpr int periods_in_a_run = 10;
+// From here on the shadow's steps lie far apart, and damage may grow as training goes on.
+constexpr int long_run = 64;
 
 bool is_buffer(const std::string& name, const at::Tensor& tensor) {
   return name.starts_with("model.") && !tensor.requires_grad();
@@ -55,6 +57,7 @@ Evidence watch_whole_run(const TrainingLoop& loop) {
 
   for (int i = 0; i < loop.steps && !has_ended(run->trace()); ++i) {
     const double position = schedule_position(run->state());
+    if (i > long_run && i == loop.steps - 1) seen.findings.shadow().include_next_step();
     watch_step(*run, watch, loop.first_step + i, loop.settings.scaler);
     const Trace& trace = run->trace();
     if (!trace.error && trace.steps.back().skipped && schedule_position(run->state()) > position) {

@@ -50,7 +50,10 @@ class FixSearch {
   FixesTried run() {
     using enum Cause;
     if (evidence_.outcome == Outcome::healthy) trials_.watch_for_faults();
-    if (finding_ != nullptr) trials_.watch_for_findings(evidence_.findings);
+    // Without lines, as in C++, two uses of one op look alike. There the loss tells a cure if it
+    // can.
+    const bool loss_tells = evidence_.outcome == Outcome::diverged && !trials_.loop().propose;
+    if (finding_ != nullptr && !loss_tells) trials_.watch_for_findings(evidence_.findings);
     if (lies_in_fp8(cause_)) {
       cure_fp8();
     } else if (is_among(cause_,

@@ -54,7 +54,7 @@ std::string verdict_on(const Fault& fault) {
           "{:.0f}% of the updates to {} weights were lost. In fp32 they move by up to {:.3g}.",
           100 * fault.share, dtype, reference);
     case FaultKind::rounding:
-      return fmt::format("The gradients are {:.0f}% off, and its rounding makes most of that.",
+      return fmt::format("The gradients are {:.0f}% off, and its rounding is the largest part.",
                          100 * fault.share);
     default:
       break;

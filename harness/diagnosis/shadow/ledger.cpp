@@ -153,11 +153,13 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
 
 void Ledger::note_rounding(const Blame& gradients) {
   const double error = relative_error_in(Subject::gradients, gradients.error, gradients.size);
-  if (worst_rounding_ || error < thresholds::telling_gradient_error || gradients.shares.empty()) {
-    return;
-  }
+  if (worst_rounding_ || gradients.shares.empty()) return;
   const Share& share = gradients.shares[0];
-  if (share.part < thresholds::telling_share * gradients.error) return;
+  const bool stands_out =
+      share.magnifier >= 0 || share.part >= thresholds::telling_share * gradients.error;
+  const double limit = share.gain >= thresholds::harmful_gain ? thresholds::harmful_magnified_error
+                                                              : thresholds::telling_gradient_error;
+  if (!stands_out || error < limit) return;
   worst_rounding_ = {
       .site = places_->site_now(share.place),
       .kind = FaultKind::rounding,

@@ -104,6 +104,7 @@ class Shadow::Run {
   bool is_always_on_ = false;
   bool is_setting_up_ = true;  ///< Until the first forward pass.
   bool trains_ = false;
+  bool includes_next_step_ = false;
   int extra_steps_ = 0;
   std::optional<Format> coarsest_;
   std::map<std::string, int> module_numbers_;
@@ -407,6 +408,8 @@ at::Tensor Shadow::twin_of(const at::Tensor& real) const {
 
 void Shadow::follow_every_step() { run_->is_always_on_ = true; }
 
+void Shadow::include_next_step() { run_->includes_next_step_ = true; }
+
 void Shadow::settle() { run_->meter_.settle(); }
 
 void Shadow::end_step() {
@@ -429,7 +432,8 @@ void Shadow::begin_step(int count, const std::vector<Finding>& patterns) {
   run.ledger_.choose_suspects(patterns);
   const bool has_no_figure =
       run.trains_ && run.coarsest_ && !run.ledger_.error_of(Subject::gradients);
-  run.is_on_ = run.is_always_on_ || has_shadow_by_schedule(count);
+  run.is_on_ = std::exchange(run.includes_next_step_, false) || run.is_always_on_ ||
+               has_shadow_by_schedule(count);
   if (!run.is_on_ && (run.ledger_.has_untested_suspect() || has_no_figure) &&
       run.extra_steps_ < most_extra_steps) {
     run.is_on_ = true;

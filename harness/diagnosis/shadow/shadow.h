@@ -37,6 +37,9 @@ class Shadow {
   /// Call each time that the readings have been read, and ahead of all that follows.
   void settle();
 
+  /// The next step gets a shadow, whatever the schedule.
+  void include_next_step();
+
   void end_step();
   /// `count` steps have gone before it. It tests the lines of the other detectors' `patterns` too.
   void begin_step(int count, const std::vector<Finding>& patterns);
