@@ -17,10 +17,12 @@ constexpr greg_t fault_was_write = 2;
 
 std::atomic<bool> catches_faults;
 struct sigaction programs_action;
+std::atomic<bool> catches_traps;
 
 }  // namespace
 
 HOOK(int, sigaction, int number, const struct sigaction* action, struct sigaction* previous) {
+  if (number == SIGSYS && catches_traps) return NEXT(sigaction)(number, nullptr, previous);
   if (number != SIGSEGV || !catches_faults) return NEXT(sigaction)(number, action, previous);
   const struct sigaction before = programs_action;
   if (action != nullptr) programs_action = *action;
@@ -29,6 +31,7 @@ HOOK(int, sigaction, int number, const struct sigaction* action, struct sigactio
 }
 
 HOOK(sighandler_t, signal, int number, sighandler_t handler) {
+  if (number == SIGSYS && catches_traps) return SIG_DFL;
   if (number != SIGSEGV || !catches_faults) return NEXT(signal)(number, handler);
   struct sigaction action{};
   action.sa_handler = handler;
@@ -58,6 +61,11 @@ void on_fault(int number, siginfo_t* info, void* context) {
 }
 
 }  // namespace
+
+void catch_traps(const struct sigaction& action) {
+  NEXT(sigaction)(SIGSYS, &action, nullptr);
+  catches_traps = true;
+}
 
 void catch_write_faults() {
   if (catches_faults) return;

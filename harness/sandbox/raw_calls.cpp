@@ -15,6 +15,7 @@
 #include <cstring>
 #include <span>
 
+#include "harness/sandbox/faults.h"
 #include "harness/sandbox/hook.h"
 #include "harness/sandbox/journal.h"
 #include "harness/sandbox/redirect.h"
@@ -206,7 +207,7 @@ bool trap_sites(std::span<const std::uintptr_t> sites) {
   struct sigaction action{};
   action.sa_sigaction = on_trap;
   action.sa_flags = SA_SIGINFO | SA_NODEFER;
-  sigaction(SIGSYS, &action, nullptr);
+  catch_traps(action);
   prctl(PR_SET_NO_NEW_PRIVS, 1UL, 0UL, 0UL, 0UL);
   const sock_fprog program{static_cast<unsigned short>(filter.size()), filter.data()};
   return kernel_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER,

@@ -117,6 +117,17 @@ def test_a_training_script_reads_back_what_it_wrote(run):
     """) == ["3.0", "6.0", "['model.safetensors']", "10"]
 
 
+def test_a_rust_library_saves_after_the_program_has_set_a_crash_handler(run):
+    """LLVM does so inside Triton. The sandbox's own handler serves Rust's system calls."""
+    assert run("""
+        import signal, numpy, safetensors.numpy
+        safetensors.numpy.save_file({"w": numpy.ones(3)}, "out/first.safetensors")
+        signal.signal(signal.SIGSYS, signal.SIG_DFL)
+        safetensors.numpy.save_file({"w": numpy.ones(3)}, "out/second.safetensors")
+        print(safetensors.numpy.load_file("out/second.safetensors")["w"].sum())
+    """) == ["3.0"]
+
+
 def test_logging_and_sqlite(run, project):
     sqlite3 = pytest.importorskip("sqlite3")
     database = sqlite3.connect(project / "runs.db")
