@@ -68,7 +68,10 @@ LossComparison compare_losses(const Trace& trace, const Trace& control, const So
                         .reference = reference_measure(trace, control, {.allows_lag = true})};
   const double gap = result.value - result.reference;
   result.allowed_gap = gap_that_matters(control, result.reference);
-  if (skipped_steps(trace) > 0) {
+  // A policy gradient's loss scatters around 0, and each run samples other actions.
+  const auto [lowest, highest] = std::ranges::minmax(control.steps, {}, &StepRecord::loss);
+  const bool is_around_zero = lowest.loss < 0 && highest.loss > 0;
+  if (skipped_steps(trace) > 0 || is_around_zero) {
     result.allowed_gap = std::max(result.allowed_gap, gap_by_skipping(control));
   }
   result.has_diverged = !(std::abs(gap) <= result.allowed_gap);

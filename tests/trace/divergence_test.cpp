@@ -33,6 +33,20 @@ TEST(Divergence, ASmallGapNeedsNoFurtherRun) {
   EXPECT_TRUE(runs.asked_for.empty());
 }
 
+TEST(Divergence, ALossThatScattersAroundZeroMayBeOffByItsNoise) {
+  const auto scattered = [](double mean) {
+    Trace trace;
+    for (int step = 0; step < 20; ++step) {
+      trace.steps.push_back({.loss = mean + (step % 2 == 0 ? 0.02 : -0.02)});
+    }
+    return trace;
+  };
+  const Trace control = scattered(-0.008);
+  const auto sound_run = [&](int) { return &control; };
+  EXPECT_FALSE(compare_losses(scattered(-0.005), control, sound_run).has_diverged);
+  EXPECT_TRUE(compare_losses(scattered(0.1), control, sound_run).has_diverged);
+}
+
 TEST(Divergence, NearZeroARatioMeansNothing) {
   SoundRuns runs{1, [](int) { return 1e-12; }};
   EXPECT_FALSE(runs.compare(1e-5).has_diverged);
