@@ -1,6 +1,7 @@
 """Runs the examples of the manual and the docstrings, and holds them to the output shown."""
 
 import doctest
+import os
 import re
 import shlex
 import shutil
@@ -121,7 +122,9 @@ def test_the_readme_shows_the_tutorials_runs():
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if blocks(x, "console") and x not in (README, CI_GUIDE)], ids=name_of
 )
-def test_a_pages_commands(page, build, tmp_path):
+def test_a_pages_commands(page, build, tmp_path, monkeypatch):
+    # The pages say `python`, which has to be the one that has PyTorch, as in an active environment.
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     folder = shutil.copytree(ROOT / "examples/scripts", tmp_path / "scripts")
     for language, text in fenced(page):
         for session in re.split(r"^\$ ", text, flags=re.M)[1:] if language == "console" else ():
