@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "harness/diagnosis/causes/cause.h"
 #include "harness/diagnosis/causes/evidence.h"
@@ -14,6 +15,14 @@ struct Diagnosis {
   std::optional<Fault> fault;
   bool is_first_finding = false;
 };
+
+/// What a rule gives: nothing if it does not apply.
+using MaybeDiagnosis = std::optional<Diagnosis>;
+
+/// "head.weight" for the state's "model.head.weight".
+inline std::string_view tensor_name(const std::string& state_name) {
+  return std::string_view(state_name).substr(state_name.find('.') + 1);
+}
 
 /// Whether the first run has shown that fp32 holds the value at fault, and the control has been
 /// spared so far.
