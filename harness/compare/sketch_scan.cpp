@@ -61,17 +61,18 @@ struct Piece {
   Words used_bits{};
   Words nonfinite{};  // Each counts as -1.
 
-  template <bool InFull>
+  template <bool InFull, bool Sifts>
   void take(const float* exact, const float* real, const float* weights, float lowest) {
+    const auto usual = [=](Floats four) { return Sifts ? within(four, lowest) : ~Words{}; };
     for (std::size_t half = 0; half < 2; ++half) {
       const Floats raw = four_at(exact + 4 * half);
-      const Floats values = kept(raw, within(raw, lowest));
+      const Floats values = kept(raw, usual(raw));
       sums[half] += values * four_at(weights + 4 * half);
       squares[half] += values * values;
       if constexpr (InFull) {
         const Floats ours = four_at(real + 4 * half);
-        const Words is_usual = within(ours, lowest);
-        const Floats gap = kept(ours - values, is_usual & within(raw, lowest));
+        const Words is_usual = usual(ours);
+        const Floats gap = kept(ours - values, is_usual & usual(raw));
         gap_squares += gap * gap;
         used_bits |= std::bit_cast<Words>(values);
         nonfinite += ~is_usual & ~((ours <= lowest) & (lowest > -infinity ? -1 : 0));
@@ -80,19 +81,31 @@ struct Piece {
   }
 };
 
-template <bool InFull>
-Piece piece_of(const float* exact, const float* real, std::int64_t count, float lowest) {
+template <bool InFull, bool Sifts>
+Piece sums_over(const float* exact, const float* real, std::int64_t count, float lowest) {
   const float* const weights = column_weights().data();
   Piece piece;
   std::int64_t at = 0;
-  for (; at + 8 <= count; at += 8) piece.take<InFull>(exact + at, real + at, weights + at, lowest);
+  for (; at + 8 <= count; at += 8) {
+    piece.take<InFull, Sifts>(exact + at, real + at, weights + at, lowest);
+  }
   if (at < count) {
     std::array<std::array<float, 8>, 2> rest{};
     std::copy(exact + at, exact + count, rest[0].begin());
     std::copy(real + at, real + count, rest[1].begin());
-    piece.take<InFull>(rest[0].data(), rest[1].data(), weights + at, lowest);
+    piece.take<InFull, Sifts>(rest[0].data(), rest[1].data(), weights + at, lowest);
   }
   return piece;
+}
+
+// Sifting out masks and NaNs takes half of the time, and the squares tell if there may be any.
+template <bool InFull>
+Piece piece_of(const float* exact, const float* real, std::int64_t count, float lowest) {
+  const Piece piece = sums_over<InFull, false>(exact, real, count, lowest);
+  const double squares = total_of(piece.squares[0] + piece.squares[1] + piece.gap_squares);
+  return 2 * squares < double{lowest} * lowest
+             ? piece
+             : sums_over<InFull, true>(exact, real, count, lowest);
 }
 
 std::uint64_t bits_of(const float* values, std::int64_t count) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <tuple>
 #include <unordered_map>
 
 #include "harness/compare/judge/allowances.h"
@@ -115,7 +116,75 @@ std::string formula_in(std::string_view arguments) {
   return formula;
 }
 
+// The constant by which a backward op multiplies its one source, if it does nothing else.
+std::optional<double> gain_of(const Probe& probe, const TracedStep& run) {
+  if (probe.kind != ProbeKind::backward_op || probe.sources.size() != 1) return std::nullopt;
+  const Probe& source = run.probes[probe.sources[0]];
+  const double gain = probe.sketch.size() / source.sketch.size();
+  if (!std::isnormal(gain) || std::abs(gain - 1) < allowances::least_gain) return std::nullopt;
+  const auto rest = distance_between(probe.sketch, source.sketch, /*in_order=*/true, gain);
+  const bool is_parallel = rest && rest->relative() < std::abs(gain - 1) / allowances::clear_factor;
+  return source.kind == probe.kind && is_parallel ? std::optional(gain) : std::nullopt;
+}
+
+// How much longer the result of the module's next backward op is in that run than in the other.
+std::optional<double> next_ratio(const PairedStep& step, const Probe& scaling, bool is_of_a) {
+  const std::vector<Probe>& own = (is_of_a ? step.a : step.b).probes;
+  const auto number = static_cast<int>(&scaling - own.data());
+  const auto next = std::ranges::find_if(own, [&](const Probe& one) {
+    return one.kind == scaling.kind && one.site.name == scaling.site.name &&
+           std::ranges::count(one.sources, number) != 0;
+  });
+  if (next == own.end()) return std::nullopt;
+  for (const Probe& other : (is_of_a ? step.b : step.a).probes) {
+    const auto& [a, b] = is_of_a ? std::tie(*next, other) : std::tie(other, *next);
+    if (std::tie(a.kind, a.site.op, a.turn, a.sketch.count) ==
+            std::tie(b.kind, b.site.op, b.turn, b.sketch.count) &&
+        a.site.name == step.names.as_in_a(b.site.name)) {
+      return next->sketch.size() / other.sketch.size();
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+std::optional<RunDifference> other_gain_in_backward(const PairedStep& step, double factor) {
+  std::map<std::string_view, const ProbePair*> largest;  // By module.
+  for (const ProbePair& pair : step.pairs(ProbeKind::gradient)) {
+    const ProbePair*& known = largest[parent_of(pair.name())];
+    if (known == nullptr || pair.distance.size > known->distance.size) known = &pair;
+  }
+  for (const bool is_a : {false, true}) {
+    const TracedStep& run = is_a ? step.a : step.b;
+    for (const Probe& probe : run.probes) {
+      const auto gain = gain_of(probe, run);
+      if (!gain) continue;
+      const auto owned = largest.find(is_a ? probe.site.name : step.names.as_in_a(probe.site.name));
+      if (owned == largest.end() || is_in_both(step, probe, is_a)) continue;
+      const ProbePair& pair = *owned->second;
+      const double ratio = next_ratio(step, probe, is_a).value_or(0) * (is_a ? 1 / factor : factor);
+      const auto apart = [&](double more) {
+        return distance_between(pair.a->sketch, pair.b->sketch, false, factor * more)->relative();
+      };
+      // The other run may multiply later on, and then the gradient speaks against it.
+      if (!(std::abs(ratio - *gain) < std::abs(*gain - 1) / 2) ||
+          !(apart(is_a ? *gain : 1 / *gain) < 2 * apart(1))) {
+        continue;
+      }
+      RunDifference found =
+          step.difference_at(pair, "backward", "gradient",
+                             fmt::format("Only {} multiplies the gradient of {} by {:.4g}.",
+                                         is_a ? 'A' : 'B', step.names.shown(pair.name()), *gain));
+      found.error = std::abs(*gain - 1) / std::max(1.0, *gain);
+      place_at_origin(
+          found, step, pair,
+          {.a = is_a ? &probe : nullptr, .b = is_a ? nullptr : &probe, .is_in_a = is_a});
+      return found;
+    }
+  }
+  return std::nullopt;
+}
 
 std::optional<RunDifference> other_formula(const PairedStep& step) {
   std::map<std::string_view, std::array<std::vector<const Probe*>, 2>> by_module;

@@ -25,6 +25,11 @@ OpOrigin origin_of(const PairedStep& step, const ProbePair& pair, double error, 
 /// both runs. That is no rounding, even where it moves the results by less than fp32's does.
 std::optional<RunDifference> other_formula(const PairedStep& step);
 
+/// A parameter's gradient that one run multiplies by a constant, with a backward op which the other
+/// lacks in that module. Other ReLU masks may hide that in the gradient's distance, but they hardly
+/// change a length. B's gradients are multiplied by `factor`.
+std::optional<RunDifference> other_gain_in_backward(const PairedStep& step, double factor);
+
 /// Across micro-batches the order of rows is not compared, so a shift only shows in a later module.
 /// This tells whether an op of just one run has reordered this output, and not the one `before`.
 bool only_moves_rows(const PairedStep& step, const ProbePair& before, const ProbePair& pair);

@@ -264,7 +264,7 @@ RunDifference Passes::in_forward_pass(const Held& result) const {
   const auto moved = std::adjacent_find(outputs_.begin(), first, [&](auto& before, auto& one) {
     return only_moves_rows(step_, *before.pair, *one.pair);
   });
-  if (moved != first && first != outputs_.end()) {
+  if (moved != first) {
     const ProbePair& shifted = *std::next(moved)->pair;
     place_at_origin(found, step_, shifted, {});
     found.text = fmt::format("The rows that {} gives are in another order. {}",
@@ -279,6 +279,10 @@ RunDifference Passes::in_backward_pass(std::span<const Held> all, double factor)
   const auto first = std::ranges::find_if(all, &Held::differs);
   RunDifference found = difference_of(*first, "backward", "gradient",
                                       "The gradient of " + step_.names.shown(first->pair->name()));
+  if (auto scaled = other_gain_in_backward(step_, factor)) {
+    scaled->text += ' ' + found.text;
+    return *scaled;
+  }
   const double noise = std::max(median_error(all.first(first - all.begin())),
                                 has_same_bits_ ? 0 : first->allowed / allowances::decisions / 4);
   place_at_origin(found, step_, *first->pair,
@@ -338,6 +342,8 @@ PassesVerdict Passes::verdict() const {
         is_cause ? in_forward_pass(outputs_.back()) : in_backward_pass(all, verdict.factor);
   } else if (verdict.factor != 1) {
     verdict.factor_difference = by_factor(verdict.factor);
+  } else if (auto scaled = other_gain_in_backward(step_, 1)) {
+    verdict.difference = std::move(scaled);
   } else if (!verdict.harmless && std::ranges::any_of(outputs_, &Held::differs)) {
     verdict.harmless = in_forward_pass(*std::ranges::find_if(outputs_, &Held::differs)).text +
                        " The model's results do not show it.";

@@ -108,11 +108,11 @@ class _Regions:
             yield
 
     def latest_values_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not self._values.mutations or not dispatch.has_own_memory(tensor):
+        if not self._values or not dispatch.has_own_memory(tensor):
             return tensor
         with self._own_ops(), unobserved():
-            changes = (x for x in self._values.under(tensor) if x.is_mutation and x.holds(tensor))
-            return next((each.seen_as(tensor) for each in changes), tensor)
+            values = (x for x in self._values.under(tensor) if x.holds(tensor))
+            return next((each.seen_as(tensor) for each in values), tensor)
 
     def break_graph(self) -> None:
         if self.is_busy or not dispatch.is_observed():
@@ -276,7 +276,7 @@ def as_inductor_computes() -> Iterator[None]:
 
 
 def latest_values_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself, unless a compiled function has changed it and not yet stored that."""
+    """The tensor itself, or its fp32 values if a compiled function has not yet stored those."""
     return _thread.regions.latest_values_of(tensor) if _thread.regions else tensor
 
 

@@ -138,3 +138,41 @@ def test_a_shift_under_micro_batches_and_an_op_in_place_under_compile():
     assert not [x for x in pair(loop, {}, {"compiles": True}).notes if "differs" in x]
     first = pair(loop, {}, {"shift": 1, "parts": 2, "compiles": True}).first
     assert (first.module, first.op) == ("last", "aten::roll")
+
+
+def stack_of_relus(dtype, after_middle=None, after_last=None, parts=1, compiles=False):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(x for _ in range(4) for x in (nn.Linear(64, 64), nn.ReLU()))).cuda()[
+        :-1
+    ]
+    for layer, change in ((model[2], after_middle), (model[6], after_last)):
+        if change is not None:
+            forward = layer.forward
+            layer.forward = lambda x, change=change, forward=forward: change(forward(x))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in zip(*(each.chunk(parts) for each in torch.randn(2, 8, 8, 64).cuda()), strict=True):
+        with torch.autocast("cuda", dtype):
+            output = (torch.compile(model) if compiles else model)(x)
+        (output.float() - y).square().sum().backward()
+    optimizer.step()
+
+
+def test_a_wrong_backward_factor_shows_under_other_relu_masks():
+    def off_by_2_percent(x):
+        x.register_hook(lambda gradient: gradient * 1.02)
+        return x
+
+    bf16, fp16 = {"dtype": torch.bfloat16}, {"dtype": torch.float16}
+    assert pair(stack_of_relus, bf16, fp16).verdict == "rounding"
+    first = pair(stack_of_relus, bf16, fp16 | {"after_middle": off_by_2_percent}).first
+    assert (first.phase, first.module, round(first.error, 2)) == ("backward", "2", 0.02)
+
+
+def test_a_change_in_the_last_layer_under_micro_batches_or_compile():
+    bf16 = {"dtype": torch.bfloat16}
+    shifted = {"after_last": lambda x: x.roll(1, 1), "parts": 2}
+    assert pair(stack_of_relus, bf16, shifted).first.op == "aten::roll"
+    same = {"after_last": torch.tanh}
+    assert pair(stack_of_relus, bf16 | same, {"compiles": True}).verdict != "different"
+    scaled = {"after_middle": lambda x: x * 1.002, "compiles": True}
+    assert pair(stack_of_relus, bf16, scaled).first.module == "2"
