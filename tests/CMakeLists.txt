@@ -70,6 +70,8 @@ foreach(fuzzer capture_fuzzer stored_files_fuzzer)
   endif()
   target_link_libraries(${fuzzer} PRIVATE amp_regress_report)
 endforeach()
+target_compile_definitions(stored_files_fuzzer PRIVATE
+  "AMP_REGRESS_SAMPLE_RUN=\"${CMAKE_CURRENT_SOURCE_DIR}/formats/v1/command_golden\"")
 
 # A program written against the released headers. It only has to compile and link.
 add_executable(released_headers release/public_headers.cpp)

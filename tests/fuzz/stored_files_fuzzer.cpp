@@ -1,11 +1,14 @@
 // Any bytes must give a value or an InputError, from every reader of stored files. What does parse
 // must be safe to compare and to write again.
+#include <array>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <string_view>
 
 #include "harness/compare/compare_runs.h"
 #include "harness/compare/joined_run.h"
+#include "harness/io/digest.h"
 #include "harness/io/input_error.h"
 #include "harness/report/baseline.h"
 #include "harness/report/completeness.h"
@@ -35,10 +38,30 @@ void read_op_trace(std::string_view text) {
   if (first_differing_op(trace, parse_op_trace(op_trace_text(trace), "again"))) std::abort();
 }
 
+// No mutation would get past a block's checksum.
+std::string with_checksums_mended(std::string bytes) {
+  std::array<std::uint64_t, 2> head{};  // A block's length, and its checksum.
+  std::size_t start = bytes.find('\n') + 1;
+  while (bytes.size() - start >= sizeof head) {
+    std::memcpy(head.data(), &bytes[start], sizeof head);
+    if (head[0] > bytes.size() - start - sizeof head) break;
+    head[1] = digest_of(std::string_view(bytes).substr(start + sizeof head, head[0]));
+    std::memcpy(&bytes[start], head.data(), sizeof head);
+    start += sizeof head + head[0];
+  }
+  return bytes;
+}
+
 void read_run(std::string_view bytes) {
-  const StoredRun run(std::string(bytes), "fuzz");
+  const StoredRun run(with_checksums_mended(std::string(bytes)), "fuzz");
   const StoredRun golden(golden_of(run), "golden");
-  diff_json(compare_runs({"a", golden}, {"b", run}));
+  // A run has its own bits, so only another one has its passes and updates judged.
+  static const StoredRun sample = StoredRun::in_folder(AMP_REGRESS_SAMPLE_RUN);
+  for (const auto& [a, b] : {std::pair(&golden, &run), {&sample, &run}, {&run, &sample}}) {
+    const RunDiff diff = compare_runs({"a", *a}, {"b", *b});
+    describe(diff);
+    diff_json(diff);
+  }
 }
 
 void read_results(std::string_view text) {

@@ -12,7 +12,7 @@ from amp_regress._script.report import Report, trace_name
 from amp_regress._script.runs import Seen
 from amp_regress._script.verdict import say
 
-_FIRST_WORDS = b"amp_regress run trace "
+_FIRST_LINE = b"amp_regress run trace 1"
 _FILES_OF_A_COMPARISON = ("diff.json", "diff.html", "junit.xml")
 
 
@@ -81,8 +81,8 @@ def _is_replaceable(folder: Path, is_needed: bool) -> bool:
     if not (file := folder / comparing.RUN_FILE).exists():
         return True
     with file.open("rb") as stream:
-        first_line = stream.readline(100).rstrip()
-    is_ours = (_FIRST_WORDS + b"1").startswith(first_line)
+        first_line = stream.readline(100)
+    is_ours = not first_line or first_line.rstrip() == _FIRST_LINE
     if is_needed and not is_ours:
         raise BadCall(f"{file}: this release did not write that, and will not replace it")
     return is_ours

@@ -94,7 +94,7 @@ def test_a_golden_from_green_to_red(project):
 
 def test_a_file_of_the_same_name_is_not_replaced(project):
     project.write("train.py", SOUND)
-    for content in ("my own notes\n", "amp_regress run trace 2\n"):
+    for content in ("my own notes\n", "\nnotes after a blank line\n", "amp_regress run trace 2\n"):
         file = project.write("golden/run.trace", content)
         assert "will not replace" in project.run("--golden golden --accept train.py", 2).stderr
         assert str(file) in project.run("--golden golden train.py", 2).stderr
