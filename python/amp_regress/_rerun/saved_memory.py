@@ -37,7 +37,7 @@ class SavedMemory:
         if live.untyped_storage().nbytes() < saved.numel():
             live.untyped_storage().resize_(saved.numel())
         # Data that is mapped from a file may be read-only.
-        if not (live.is_cpu and torch.equal(live, saved)):
+        if not (live.is_cpu and _have_same_bytes(live, saved)):
             live.copy_(saved)
 
 
@@ -104,6 +104,12 @@ def saved_memory_of(tensor: torch.Tensor) -> SavedMemory:
         memory = SavedMemory(tensor)
         memory.copy()
     return memory
+
+
+def _have_same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """torch.equal takes as long for a byte as for a word."""
+    word = torch.int64 if a.numel() % 8 == 0 == a.data_ptr() % 8 and a.numel() else a.dtype
+    return torch.equal(a.view(word), b.view(word))
 
 
 def _digest_of(memory: SavedMemory) -> int:
