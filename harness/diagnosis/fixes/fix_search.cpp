@@ -22,10 +22,6 @@ bool is_loop_mistake(Cause cause) {
               advanced_on_skipped_step, scaler_state_lost, scaler_misused, gradients_not_cleared});
 }
 
-bool lies_in_library(const Site& site) {
-  return site.code.source.file.find("-packages/") != std::string_view::npos;
-}
-
 class FixSearch {
  public:
   FixSearch(const Evidence& evidence, const Diagnosis& diagnosis, Trials& trials,
@@ -90,7 +86,7 @@ class FixSearch {
 
   // The user's own line is the better place for a change, and a library's module the only one.
   void widen(const std::optional<Fault>& fault, bool offers_both) {
-    const bool is_theirs = problem_ && lies_in_library(problem_->site);
+    const bool is_theirs = problem_ && !path_in_packages(problem_->site.code.source).empty();
     if (problem_) is_theirs ? attempts_.try_library_setting() : attempts_.try_fp32_lines(*problem_);
     const bool has_module =
         fault ? !fault->site.path().empty() || finding_ == nullptr : cause_ != Cause::exception;

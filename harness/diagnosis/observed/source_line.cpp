@@ -21,13 +21,20 @@ SourceReader& source_reader() {
   return reader;
 }
 
+std::string_view path_in_packages(const SourceLine& source) {
+  for (const std::string_view folder : {"/site-packages/", "/dist-packages/"}) {
+    const std::size_t start = source.file.rfind(folder);
+    if (start != std::string_view::npos) return source.file.substr(start + folder.size());
+  }
+  return {};
+}
+
 std::string describe(const SourceLine& source) {
   std::error_code ignored;
   const std::string folder = std::filesystem::current_path(ignored).string() + '/';
   std::string_view file = source.file;
-  constexpr std::string_view packages = "-packages/";
-  if (const std::size_t start = file.rfind(packages); start != std::string_view::npos) {
-    file.remove_prefix(start + packages.size());
+  if (const std::string_view inside = path_in_packages(source); !inside.empty()) {
+    file = inside;
   } else if (folder.size() > 1 && file.starts_with(folder)) {
     file.remove_prefix(folder.size());
   }

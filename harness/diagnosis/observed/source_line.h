@@ -29,6 +29,9 @@ struct SourceReader {
 /// For the whole process.
 SourceReader& source_reader();
 
+/// "timm/optim.py" for a file of an installed library, and otherwise empty.
+std::string_view path_in_packages(const SourceLine& source);
+
 /// "model.py:41", relative to the working directory if it lies in there.
 std::string describe(const SourceLine& source);
 

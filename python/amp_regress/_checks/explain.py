@@ -22,6 +22,7 @@ from amp_regress._observe.line_values import LineValues
 from amp_regress._observe.source_lines import raised_error
 from amp_regress._patches.program import Program
 from amp_regress._patches.proposer import Proposer
+from amp_regress._patches.step_state import lines_that_widen
 from amp_regress._rerun.core_loop import can_take, core_loop
 from amp_regress._rerun.loop import Loop, Step
 from amp_regress._rerun.run import Run
@@ -162,8 +163,9 @@ def explain(
     to a file or a logger, it writes in every rerun.
 
     A fix to a function that the step calls is a patch, and its rerun runs the patched function. No
-    file is written. A change to the model is a line to run on it, such as `keep_in_fp32`. For
-    anything else that is made before the step, the fix is in words, and its rerun intercepts calls.
+    file is written. A change to the model, or to 16-bit state that the step names, is a line to run
+    ahead of the first step. For anything else that is made before the step, such as a scaler, the
+    fix is in words, and its rerun intercepts calls.
 
     `explain(trainer)` takes Transformers' `Trainer` instead, and `explain(trainer, module, data)`
     takes Lightning's, with what `fit` would get. Without a GPU, build the trainer inside `emulate`.
@@ -249,6 +251,10 @@ def explain_loop(
             runs.append(run)
         return run
 
+    def widening_lines() -> list[str]:
+        loop.rewind()
+        return lines_that_widen(loop.variables())
+
     loop.rewind()  # An earlier run may have changed the weights' dtype.
     proposer = Proposer(
         Program(
@@ -257,6 +263,7 @@ def explain_loop(
             loop.has_narrow_weights,
             loss_scale=settings.loss_scale,
             is_as_written=settings.precision == loop.as_written.precision,
+            widening_lines=widening_lines,
         )
     )
     described = core_loop(name, settings, loop.setup, loop.remedies, loop.has_narrow_weights)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,9 +24,13 @@ def write_patches(folder: Path, fixes: Sequence[Fix], upstream: Fix | None) -> N
 
 def how_to_apply(folder: Path, fixes: Sequence[Fix]) -> str:
     """git has to be told of a file outside the working folder."""
-    patch = next(each.patch for each in fixes if each.patch)
-    options = ["--unsafe-paths"] * ("\n+++ b/../" in patch)
-    return shlex.join(["git", "apply", *options, shown_path(str(folder / PATCH_FILES[0]))])
+    fix = next(each for each in fixes if each.patch)
+    if re.search(r"(?m)^\+\+\+ .*\.ipynb(#|\\043)cell-", fix.patch):
+        return "edit the cell by hand, since the notebook is not laid out as Jupyter saves it"
+    options = ["--unsafe-paths"] * bool(re.search(r'(?m)^\+\+\+ "?b/\.\./', fix.patch))
+    file = shown_path(str(folder / PATCH_FILES[0]))
+    text = shlex.join(["git", "apply", *options, *["--"] * file.startswith("-"), file])
+    return f"{text}\nIt was verified with the command: {fix.command}" if fix.command else text
 
 
 def remove_earlier_patches(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import os
 import re
 import traceback
 from collections import ChainMap, Counter
@@ -56,6 +57,11 @@ class LineValues:
     at_error: list[tuple[Line, dict[str, Value]]] = field(default_factory=list)
     """The frames of the exception that ended the run, innermost first."""
     error: str = ""
+    configs: dict[str, bool] = field(default_factory=dict)
+    """The configuration files that a command opened, each with whether it only read that."""
+
+    def note_file(self, path: str, flags: int) -> None:
+        self.configs[path] = self.configs.get(path, True) and flags & os.O_ACCMODE == os.O_RDONLY
 
     def note_error(self, error: BaseException) -> None:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))

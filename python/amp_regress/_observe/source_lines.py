@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 import sysconfig
 import traceback
 import types
@@ -35,7 +36,7 @@ def users_frames() -> Iterator[types.FrameType]:
 
 
 def shown_path(file: str) -> str:
-    path = Path(file.rpartition("-packages/")[2])
+    path = Path(re.split("/(?:site|dist)-packages/", file)[-1])
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import gc
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
 
 from amp_regress._patches.patch import BOM, EditedFile
@@ -30,10 +30,9 @@ def edited_functions(files: Iterable[EditedFile]) -> Iterator[None]:
         yield
 
 
-def run_setup(lines: str, model: object) -> None:
-    if lines:
-        names = {name: importlib.import_module(name) for name in _IMPORTS_OF_PATCHES}
-        exec(lines, names | {"model": model})
+def run_setup(lines: str, variables: Mapping[str, object]) -> None:
+    names = {name: importlib.import_module(name) for name in _IMPORTS_OF_PATCHES}
+    exec(lines, {**variables, **names})
 
 
 def _key_of(code: CodeType) -> tuple[object, ...]:

@@ -45,7 +45,7 @@ def _cast_back_at(source: Source, statement: Node, before: Mapping[str, Value]) 
         if value.is_narrow and (name.isidentifier() or name in text)
     ]
     # A tensor of the same statement says best why the cast is there.
-    narrow.sort(key=lambda each: (each[1].is_module, not re.search(rf"\b{each[0]}\b", text)))
+    narrow.sort(key=lambda x: (x[1].is_module, not re.search(rf"\b{re.escape(x[0])}(?!\w)", text)))
     if operands and narrow:
         name, value = narrow[0]
         forms = {"tensor": f"{name}.dtype", "dtype": name, "layer": f"{name}.weight.dtype"}

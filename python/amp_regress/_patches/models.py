@@ -100,6 +100,13 @@ def with_fp32_weights(project: Project, adds_autocast: bool) -> Iterator[Change]
             yield Change(wording, [*regions, *edits])
 
 
+def with_fp32_state(project: Project) -> Iterator[Change]:
+    """Each of a step function's variables alone, and then all of them."""
+    lines = project.program.widening_lines()
+    for setup in (*lines[:_MOST_MODELS_TRIED_ALONE], "\n".join(lines)):
+        yield Change("keep the state that is not trained in fp32", setup=setup)
+
+
 def _beside_model(project: Project, model: str, is_early: bool) -> tuple[Source, Node, str] | None:
     """A statement ahead of which the model is ready, and what it is called there.
 

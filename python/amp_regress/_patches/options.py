@@ -1,11 +1,14 @@
-"""Changes to a command's options: its own words, the files that they name, and its defaults."""
+"""Changes to a command's options: its own words, its configuration files, and its defaults."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import libcst as cst
 
+from amp_regress._observe.source_lines import owner_of
+from amp_regress._patches.patch import CONFIGS
 from amp_regress._patches.project import Change, Project
 from amp_regress._patches.source import Edit, keyword_of, string_in
 
@@ -14,7 +17,8 @@ NewValue = Callable[[str, str], str | None]
 NewFlag = Callable[[str], str | None]
 """Takes the name of a switch that is on, and gives another, or "" to have it off, or None."""
 
-_CONFIGS = (".json", ".sh", ".toml", ".yaml", ".yml")
+# These may be called "fp16", and choose no precision.
+_LABEL = re.compile(r"(dir|file|folder|name|out|output|path|revision|tag|variant)$", re.IGNORECASE)
 # As in `--dtype float16`, `precision: 16-mixed`, `"dtype": "float16"` and `DTYPE=float16`.
 _SETTING = re.compile(
     r"""(?<![\w.-])([\w.-]+)["']?(?:[ \t]*[:=][ \t]*|[ \t]+)["']?(?=([\w.+-]+))"""
@@ -32,13 +36,22 @@ def with_options(
 ) -> Iterator[Change]:
     if project.words is None:
         return
-    words = _changed_words(project.words, new_value, new_flag)
-    edits = list(_edits_of_configs(project, new_value, new_flag))
-    if words != project.words or edits:
-        yield Change(text, edits, words if words != project.words else None)
+
+    def new_setting(name: str, value: str) -> str | None:
+        return None if _LABEL.search(name) else new_value(name, value)
+
+    words = _changed_words(project.words, new_setting, new_flag)
+    new_words = words if words != project.words else None
+    named = _named_configs(project.words)
+    edits = list(_edits_of_configs(project, named, new_setting, new_flag))
+    if new_words or edits:
+        yield Change(text, edits, new_words)
+    others = [each for each in _configs_read(project) if each not in named]
+    if more := list(_edits_of_configs(project, others, new_setting, new_flag)):
+        yield Change(text, [*edits, *more], new_words)
     given = {word.partition("=")[0] for word in project.words}
     for flag, default in _defaults_in(project):
-        if flag not in given and (new := new_value(flag, default)) is not None:
+        if flag not in given and (new := new_setting(flag, default)) is not None:
             yield Change(text, words=(*project.words, flag, new))
 
 
@@ -57,10 +70,29 @@ def _changed_words(old: tuple[str, ...], new_value: NewValue, new_flag: NewFlag)
     return tuple(word for word in words if word is not None)
 
 
-def _edits_of_configs(project: Project, new_value: NewValue, new_flag: NewFlag) -> Iterator[Edit]:
-    for name in (word.rpartition("=")[2] for word in project.words or ()):
-        is_config = name.endswith(_CONFIGS) and Path(name).is_file()
-        if not is_config or (file := project.file(str(Path(name).absolute()))) is None:
+def _named_configs(words: tuple[str, ...]) -> list[str]:
+    names = (word.rpartition("=")[2] for word in words)
+    files = (x for x in names if x.endswith((*CONFIGS, ".sh")) and os.path.isfile(x))  # noqa: PTH113
+    return list(dict.fromkeys(map(os.path.realpath, files)))
+
+
+def _configs_read(project: Project) -> list[str]:
+    """The project's own, as Hydra finds them. What lies beside weights describes those."""
+    found = []
+    for path in sorted(Path(x) for x, is_input in project.first.configs.items() if is_input):
+        parts = path.relative_to(Path.cwd()).parts if path.is_relative_to(Path.cwd()) else (".",)
+        is_own = owner_of(str(path)) == "user" and not any(x.startswith(".") for x in parts)
+        weights = (x for kind in ("*.safetensors", "*model.bin") for x in path.parent.glob(kind))
+        if is_own and path.is_file() and not (path.suffix == ".json" and any(weights)):
+            found.append(str(path))
+    return found
+
+
+def _edits_of_configs(
+    project: Project, names: list[str], new_value: NewValue, new_flag: NewFlag
+) -> Iterator[Edit]:
+    for name in names:
+        if (file := project.file(name)) is None:
             continue
         # A comment keeps its length, and so all else its place.
         text = re.sub(r"(?m)(^|(?<=\s))#.*", lambda each: " " * len(each[0]), file.text)

@@ -10,6 +10,7 @@ from pathlib import Path
 from amp_regress._patches.cells import notebook_of, with_cell
 
 BOM = "\ufeff"
+CONFIGS = (".json", ".toml", ".yaml", ".yml")
 _LINES_OF_CONTEXT = 2
 
 # All trees share these, so another library may have left a line number on one.
@@ -19,6 +20,15 @@ _SHARED_NODES = (ast.expr_context, ast.operator, ast.boolop, ast.unaryop, ast.cm
 def lines_in(text: str) -> list[str]:
     """With their ends. Unlike `splitlines`, it counts lines as Python and git do."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def _as_git_writes(name: str) -> str:
+    if name.isprintable() and not re.search(r'["\\]', name):
+        return name + "\t" * (" " in name)
+    is_plain = re.compile(rb"[\w/.-]").match
+    return '"{}"'.format(
+        "".join(chr(x) if is_plain(bytes([x])) else f"\\{x:03o}" for x in os.fsencode(name))
+    )
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class EditedFile:
 
     @property
     def is_python(self) -> bool:
-        return not self.path.endswith((".json", ".sh", ".toml", ".yaml", ".yml"))
+        return not self.path.endswith((*CONFIGS, ".sh"))
 
     @property
     def first_change(self) -> int:
@@ -59,11 +69,11 @@ class EditedFile:
         path, texts = self.path, (self.original, self.text)
         if (notebook := notebook_of(path)) and (whole := with_cell(path, self.text)):
             path, texts = str(notebook), whole
-        _, is_installed, inside = path.rpartition("-packages/")
+        *is_installed, inside = re.split("/(?:site|dist)-packages/", path)
         name = inside if is_installed else os.path.relpath(Path(path).resolve())
-        name += "\t" * (" " in name)  # As git ends such a name.
         old, new = map(lines_in, texts)
-        lines = difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", n=_LINES_OF_CONTEXT)
+        before, after = (_as_git_writes(f"{side}/{name}") for side in "ab")
+        lines = difflib.unified_diff(old, new, before, after, n=_LINES_OF_CONTEXT)
         ending = "\n\\ No newline at end of file\n"
         return "".join(line if line.endswith("\n") else line + ending for line in lines)
 
@@ -74,7 +84,7 @@ class Patch:
     words: tuple[str, ...] | None = None
     """The command's, if they change."""
     setup: str = ""
-    """Lines to run on a step function's `model`, ahead of its first step."""
+    """Lines to run on a step function's `model` and other variables, ahead of its first step."""
     changes: tuple[str, ...] = field(default=(), compare=False)
     """Each in words, to follow "a patch to"."""
     last_place: tuple[str, int] | None = field(default=None, compare=False)

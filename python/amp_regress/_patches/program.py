@@ -1,6 +1,6 @@
 """What is known of the code to be patched, from its first run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from amp_regress._observe.training_setup import TrainingSetup
@@ -22,3 +22,5 @@ class Program:
     """A fixed one."""
     is_as_written: bool = True
     """Otherwise each run has another precision than its text asks for."""
+    widening_lines: Callable[[], Sequence[str]] = tuple
+    """Each takes some of the 16-bit state around a step function to fp32."""

@@ -28,6 +28,8 @@ def _changes_for(project: Project, wish: diagnosis.Wish) -> Iterator[Change]:
             yield from models.with_buffers_left_wide(project, wish)
         case "fp32_modules":
             yield from models.keeping_in_fp32(project, wish.modules)
+        case "fp32_state":
+            yield from models.with_fp32_state(project)
         case "library_setting":
             yield from models.with_library_setting(project, wish)
         case "fp32_weights" | "fp32_weights_with_autocast" as name:

@@ -22,6 +22,7 @@ from amp_regress._observe.observer import Observer
 from amp_regress._observe.steps import FunctionSteps
 from amp_regress._observe.training_setup import NARROW_NAMES, SetupListener, TrainingSetup, noting
 from amp_regress._observe.watch import require_loss_scale
+from amp_regress._patches.step_state import variables_of
 from amp_regress._rerun.accelerate_state import accelerate_state
 from amp_regress._rerun.batches import Batches
 from amp_regress._rerun.pause import rerunning
@@ -167,6 +168,10 @@ class Loop:
                 f"{calls}, so the updates and the steps' numbers differ."
             )
         return notes
+
+    def variables(self) -> dict[str, object]:
+        """Those that the lines of a fix may name."""
+        return variables_of(self.step) | {"model": self.model}
 
     def new_snapshot(self) -> Snapshot:
         """Of the state as it is now."""

@@ -138,7 +138,8 @@ class Run:
     def _apply_settings(self) -> None:
         tensors = [*self._loop.snapshot.all_of(torch.Tensor), *self.state().values()]
         self._precision.convert(self._loop.view, tensors)
-        run_setup(self._patch.setup, self._loop.model)
+        if self._patch.setup:
+            run_setup(self._patch.setup, self._loop.variables())
         for scaler in self._loop.setup.scalers:
             self.scaling.adjust(scaler)
 

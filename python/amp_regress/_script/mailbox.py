@@ -43,6 +43,8 @@ class Plan:
     trial: bytes | None = None
     """In a rerun, a pickled `Request`, which only a process with PyTorch can read."""
     edited_files: tuple[EditedFile, ...] = ()
+    edited_configs: tuple[tuple[str, Path], ...] = ()
+    """The real path of each, and its patched copy."""
 
 
 @dataclass(frozen=True)

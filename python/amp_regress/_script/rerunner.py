@@ -59,6 +59,7 @@ class Rerunner:
         found = self.box if self.box and self.box.writes else self.box and self.box.start_from
         folder, shared = self.workspace.folder / name, self.workspace.shared
         box = sandbox.Sandbox(folder, shared, start_from=found, is_rerun=True)
+        copies = _copies_of_configs(patch, shared / f"{name}.files")
         plan = dataclasses.replace(
             self.plan,
             record=None,
@@ -66,8 +67,9 @@ class Rerunner:
             first_runs=tuple(self.mailboxes),
             trial=pickle.dumps(dataclasses.replace(request, is_edited=patch != Patch())),
             edited_files=tuple(each for each in patch.files if each.is_python),
+            edited_configs=tuple(copies.items()),
         )
-        command = self._command_with(patch, shared / f"{name}.files")
+        command = self._command_with(patch, copies)
         log = shared / f"{name}.log"
         try:
             with (
@@ -89,18 +91,13 @@ class Rerunner:
             box.remove()
             shutil.rmtree(shared / name, ignore_errors=True)
 
-    def _command_with(self, patch: Patch, folder: Path) -> Command:
-        """A patched configuration or shell script is a copy in `folder`, named by the command."""
+    def _command_with(self, patch: Patch, copies: dict[str, Path]) -> Command:
+        """No Python reads a shell script, so the command has to name its patched copy."""
         words = list(patch.words or self.command.words)
-        for number, file in enumerate(each for each in patch.files if not each.is_python):
-            copy = folder / str(number) / Path(file.path).name
-            copy.parent.mkdir(parents=True)
-            copy.write_bytes(file.text.encode())
-            shutil.copymode(file.path, copy)
-            for index, word in enumerate(words):
-                option, sign, name = word.rpartition("=")
-                if name and Path(name).absolute() == Path(file.path):
-                    words[index] = f"{option}{sign}{copy}"
+        for index, word in enumerate(words):
+            option, sign, name = word.rpartition("=")
+            if name.endswith(".sh") and (copy := copies.get(os.path.realpath(name))):
+                words[index] = f"{option}{sign}{copy}"
         return dataclasses.replace(self.command, words=tuple(words))
 
     def _wait(self, run: Run, request: Request, ranks: int, seconds: float) -> list[Report]:
@@ -126,3 +123,13 @@ class Rerunner:
             "TORCHELASTIC_USE_AGENT_STORE": "",
         }
         return [store | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(len(self.mailboxes))]
+
+
+def _copies_of_configs(patch: Patch, folder: Path) -> dict[str, Path]:
+    copies = {}
+    for number, file in enumerate(each for each in patch.files if not each.is_python):
+        copy = copies[file.path] = folder / str(number) / Path(file.path).name
+        copy.parent.mkdir(parents=True)
+        copy.write_bytes(file.text.encode())
+        shutil.copymode(file.path, copy)
+    return copies

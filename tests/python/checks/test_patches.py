@@ -3,6 +3,7 @@
 import ast
 import copy
 import importlib.util
+import inspect
 import io
 import subprocess
 
@@ -88,19 +89,31 @@ def test_a_step_functions_patch_applies_and_cures_it(loop_file, body, added):
     assert amp_regress.explain(*built(loop_file), search=False).ok
 
 
-def test_state_that_is_made_before_the_step_gets_no_patch_that_would_swallow_its_update(loop_file):
+def test_state_that_is_made_before_the_step_gets_a_line_that_cures_it(loop_file):
     body = FORWARD + UPDATE + "        average.lerp_(model.weight.detach().to(average), 1e-3)\n"
     loop_file.write_text(LOOP.replace("BODY\n", body))
+    model, step, batches = built(loop_file)
+    (fix,) = amp_regress.explain(model, step, batches, steps=5).fixes
+    assert (fix.pytorch, fix.patch) == ("average.data = average.data.float()", "")
+    assert inspect.getclosurevars(step).nonlocals["average"].dtype == torch.bfloat16
+    typed = LOOP.replace("    def step", f"    {fix.pytorch}\n    def step")
+    loop_file.write_text(typed.replace("BODY\n", body))
+    assert amp_regress.explain(*built(loop_file), steps=5).ok
+
+
+def test_state_that_the_step_does_not_name_gets_an_interception(loop_file):
+    body = FORWARD + UPDATE + "        get().lerp_(model.weight.detach().to(get()), 1e-3)\n"
+    hidden = LOOP.replace("    def step", "    get = lambda: average\n    def step")
+    loop_file.write_text(hidden.replace("BODY\n", body))
     answer = amp_regress.explain(*built(loop_file), steps=5)
-    assert [(x.remedy, x.patch, x.is_intercepted) for x in answer.fixes] == [
-        ("fp32_state", "", True)
-    ]
+    assert [(x.remedy, x.is_intercepted) for x in answer.fixes] == [("fp32_state", True)]
     assert "by intercepting the loop's calls" in str(answer)
 
 
 def test_a_fix_says_which_finding_it_leaves(loop_file):
-    body = FORWARD + UPDATE + "        average.lerp_(model.weight.detach().to(average), 1e-3)\n"
-    loop_file.write_text(LOOP.replace("BODY\n", body.replace(".cuda()", ".cuda().to(low)")))
+    body = FORWARD + UPDATE + "        get().lerp_(model.weight.detach().to(get()), 1e-3)\n"
+    hidden = LOOP.replace("    def step", "    get = lambda: average\n    def step")
+    loop_file.write_text(hidden.replace("BODY\n", body.replace(".cuda()", ".cuda().to(low)")))
     fix = amp_regress.explain(*built(loop_file), steps=5).fixes[0]
     assert [each.kind for each in fix.remaining] == ["merged_values"]
 
@@ -163,6 +176,7 @@ def test_keep_in_fp32_hands_on_a_half_models_dtype_and_can_be_copied_and_saved()
         ("python t.py --fp16 --lr 16", "bf16", "python t.py --bf16 --lr 16"),
         ("python t.py --fp16 True -v", "fp32", "python t.py -v"),
         ("python t.py --fp16 False", "bf16", None),
+        ("python t.py --variant fp16 --fp16", "bf16", "python t.py --variant fp16 --bf16"),
         ("python t.py float16.txt fp16", "bf16", None),
         (
             "accelerate launch --mixed_precision fp16",
@@ -200,6 +214,17 @@ def test_a_file_that_a_command_names(loop_file, name, text, wanted, expected):
     (patch,) = proposer.propose(diagnosis.Wish(wanted))
     subprocess.run(["git", "apply"], input=proposer[patch.id].diff().encode(), check=True)
     assert loop_file.with_name(name).read_text() == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["ml-packages/loop.py", 'a "b"\\c.py', "a\tb\n.py", "modèle 2.py", "caf\udce9.py"]
+)
+def test_git_finds_the_file_of_a_diff(loop_file, name):
+    (file := loop_file.parent / name).parent.mkdir(exist_ok=True)
+    file.write_text("x = 1\n")
+    diff = EditedFile(str(file), "x = 1\n", "x = 2\n", (1,)).diff()
+    subprocess.run(["git", "apply"], input=diff.encode(), check=True)
+    assert file.read_text() == "x = 2\n"
 
 
 def test_a_line_that_another_library_left_on_a_shared_node_is_ignored(monkeypatch):

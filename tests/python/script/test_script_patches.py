@@ -121,6 +121,22 @@ def test_a_configuration_that_the_command_names_is_patched_as_a_copy(project):
     assert project.files() == before | {"run.yaml": b"# not float16 on a T4\ndtype: bfloat16\n"}
 
 
+def test_a_configuration_that_only_another_one_names_is_patched_too(project):
+    included = (
+        "open(os.path.join(os.path.dirname(sys.argv[1]), open(sys.argv[1]).read().split()[1]))"
+    )
+    project.write("train.py", "import os\n" + CONFIGURED.replace("open(sys.argv[1])", included))
+    project.write("conf/run.yaml", "include: amp.yaml\n")
+    project.write("conf/amp.yaml", "dtype: float16\nrun_name: float16\n")
+    project.write("conf/unused.yaml", "dtype: float16\n")
+    before = project.files()
+    fixes = project.run("--explain train.py conf/run.yaml", 1).answer["fixes"]
+    assert project.files() == before
+    (fix,) = (each for each in fixes if each["kind"] == "bf16")
+    apply(fix["patch"].encode(), project.folder)
+    assert project.files() == before | {"conf/amp.yaml": b"dtype: bfloat16\nrun_name: float16\n"}
+
+
 def test_a_librarys_fault_gets_a_line_for_the_script_and_a_diff_for_upstream(project):
     library = project.write("site-packages/shelf.py", LIBRARY)
     project.write("train.py", "import sys; sys.path.append('site-packages')\n" + USES_LIBRARY)

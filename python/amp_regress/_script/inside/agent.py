@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 
 from amp_regress._emulation import stand_ins
 from amp_regress._observe.line_values import LineValues
+from amp_regress._script.inside import source_edits
 from amp_regress._script.inside.beginning import begin_alike
 from amp_regress._script.inside.endings import StepsDone, ending_of, flush_output
 from amp_regress._script.inside.followed_thread import FollowedThread
@@ -44,6 +45,7 @@ class Agent:
         self._notes_values = plan.trial is not None and pickle.loads(plan.trial).notes_values
         if self._notes_values:
             self._for_good.enter_context(self._values.noted())
+            source_edits.follow_configs(self._values.note_file)
         self.follow_this_thread()
         os.register_at_fork(after_in_child=self._after_fork)
         begin_alike(mailbox, plan, process)

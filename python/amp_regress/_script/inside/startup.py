@@ -52,6 +52,7 @@ class _Process:
         self._environment = dict(os.environ)
         self._agent: Agent | None = None
         source_edits.apply_at_import(self._plan.edited_files)
+        source_edits.read_from_copies(dict(self._plan.edited_configs))
         self._endings = Endings(self._begin_thread, self._end_thread, self._end, self._is_told)
         after_import("torch", self._start_agent)
 
