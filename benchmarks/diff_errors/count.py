@@ -75,7 +75,7 @@ def main() -> bool:
     parser.add_argument(
         "--tasks", type=int, default=20, help="each gives 10 sound pairs, and 5 others"
     )
-    parser.add_argument("--first-seed", type=int, default=5000)
+    parser.add_argument("--first-seed", type=int, default=7000)
     parser.add_argument("--tuning", action="store_true", help="use the networks that were tuned on")
     options = parser.parse_args()
     warnings.simplefilter("ignore")

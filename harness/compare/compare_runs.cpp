@@ -85,6 +85,13 @@ RunDifference first_other_bits(const PairedStep& step) {
           .text = fmt::format("The bits first differ in step {}.", step.number)};
 }
 
+// A step's digest knows no names, so it stays the same when two gradients change places.
+bool has_same_bits(const PairedStep& step) {
+  const ProbeKind kind = step.a.trains ? ProbeKind::update : ProbeKind::gradient;
+  return step.a.bits == step.b.bits &&
+         std::ranges::all_of(step.pairs(kind), &ProbePair::has_same_bits);
+}
+
 class Comparison {
  public:
   Comparison(const StoredRun& a, const StoredRun& b, int offset, RunDiff& diff)
@@ -231,7 +238,7 @@ std::optional<RunDifference> Comparison::judge(const PairedStep& step) {
 
   const StartOfStep start = start_of(step);
   if (start != StartOfStep::drifted) found = judge_evaluation(step, start);
-  if (found || step.a.bits == step.b.bits) return found;
+  if (found || has_same_bits(step)) return found;
   if (diff_.verdict != Relation::identical) found = drift_.judge_sources(step);
   if (found) {
     if (!drift_.is_swayed()) return found;

@@ -47,6 +47,9 @@ struct SketchInput {
   std::int64_t first_row = 0;
   /// Values such as -1e4 and -inf count as 0. Each format has its own number for a mask.
   bool has_masks = false;
+  /// A model's result may be a sum of log-probabilities. So of the values above -30,000, only those
+  /// around -10,000 are taken for masks.
+  bool is_result = false;
   bool in_full = true;  ///< Otherwise it only gets its sums and squares, in half the time.
 };
 

@@ -46,7 +46,15 @@ Floats four_at(const float* values) {
   return four;
 }
 
-Words within(Floats values, float lowest) { return (values > lowest) & (values < infinity); }
+struct Masks {
+  float highest;
+  bool is_result;
+};
+
+Words within(Floats values, Masks masks) {
+  const Words is_sum = (values > -30000) & ((values > -9500) | (values < -10500));
+  return ((values > masks.highest) | (masks.is_result ? is_sum : Words{})) & (values < infinity);
+}
 
 Floats kept(Floats values, Words flags) {
   return std::bit_cast<Floats>(std::bit_cast<Words>(values) & flags);
@@ -62,8 +70,8 @@ struct Piece {
   Words nonfinite{};  // Each counts as -1.
 
   template <bool InFull, bool Sifts>
-  void take(const float* exact, const float* real, const float* weights, float lowest) {
-    const auto usual = [=](Floats four) { return Sifts ? within(four, lowest) : ~Words{}; };
+  void take(const float* exact, const float* real, const float* weights, Masks masks) {
+    const auto usual = [=](Floats four) { return Sifts ? within(four, masks) : ~Words{}; };
     for (std::size_t half = 0; half < 2; ++half) {
       const Floats raw = four_at(exact + 4 * half);
       const Floats values = kept(raw, usual(raw));
@@ -75,37 +83,37 @@ struct Piece {
         const Floats gap = kept(ours - values, is_usual & usual(raw));
         gap_squares += gap * gap;
         used_bits |= std::bit_cast<Words>(values);
-        nonfinite += ~is_usual & ~((ours <= lowest) & (lowest > -infinity ? -1 : 0));
+        nonfinite += ~is_usual & ~((ours <= masks.highest) & (masks.highest > -infinity ? -1 : 0));
       }
     }
   }
 };
 
 template <bool InFull, bool Sifts>
-Piece sums_over(const float* exact, const float* real, std::int64_t count, float lowest) {
+Piece sums_over(const float* exact, const float* real, std::int64_t count, Masks masks) {
   const float* const weights = column_weights().data();
   Piece piece;
   std::int64_t at = 0;
   for (; at + 8 <= count; at += 8) {
-    piece.take<InFull, Sifts>(exact + at, real + at, weights + at, lowest);
+    piece.take<InFull, Sifts>(exact + at, real + at, weights + at, masks);
   }
   if (at < count) {
     std::array<std::array<float, 8>, 2> rest{};
     std::copy(exact + at, exact + count, rest[0].begin());
     std::copy(real + at, real + count, rest[1].begin());
-    piece.take<InFull, Sifts>(rest[0].data(), rest[1].data(), weights + at, lowest);
+    piece.take<InFull, Sifts>(rest[0].data(), rest[1].data(), weights + at, masks);
   }
   return piece;
 }
 
 // Sifting out masks and NaNs takes half of the time, and the squares tell if there may be any.
 template <bool InFull>
-Piece piece_of(const float* exact, const float* real, std::int64_t count, float lowest) {
-  const Piece piece = sums_over<InFull, false>(exact, real, count, lowest);
+Piece piece_of(const float* exact, const float* real, std::int64_t count, Masks masks) {
+  const Piece piece = sums_over<InFull, false>(exact, real, count, masks);
   const double squares = total_of(piece.squares[0] + piece.squares[1] + piece.gap_squares);
-  return 2 * squares < double{lowest} * lowest
+  return 2 * squares < double{masks.highest} * masks.highest
              ? piece
-             : sums_over<InFull, true>(exact, real, count, lowest);
+             : sums_over<InFull, true>(exact, real, count, masks);
 }
 
 std::uint64_t bits_of(const float* values, std::int64_t count) {
@@ -134,14 +142,14 @@ Sketch scanned(const SketchInput& input) {
   const bool is_flat = input.width == 0;
   const std::int64_t width = is_flat ? count : input.width;
   const float* const real = (input.real.empty() ? input.exact : input.real).data();
-  const float lowest = input.has_masks ? highest_mask : -infinity;
+  const Masks masks{input.has_masks ? highest_mask : -infinity, input.is_result};
   Sketch sketch{.count = count, .width = input.width};
   Words used_bits{};
   for (std::int64_t start = 0, row = input.first_row; start < count; start += width, ++row) {
     const double row_weight = weight_at(row + (std::uint64_t{1} << 62U));
     for (std::int64_t column = 0; column < width; column += piece_length) {
       const Piece piece = piece_of<InFull>(&input.exact[start + column], real + start + column,
-                                           std::min(piece_length, width - column), lowest);
+                                           std::min(piece_length, width - column), masks);
       const double weight = column == 0 ? 1 : weight_at(column);
       add_sums(sketch, piece, weight, row_weight);
       sketch.squares += total_of(piece.squares[0] + piece.squares[1]);

@@ -19,6 +19,7 @@ int OpenStep::add(Probe probe, const at::Tensor& real, const at::Tensor& twin, d
                             {.width = probe.sketch.width,
                              .first_row = is_flat ? 0 : known.sketch.count / probe.sketch.width,
                              .has_masks = !is_flat && kind != backward_op,
+                             .is_result = kind == output && probe.is_outermost,
                              .in_full = kind != forward_op && kind != backward_op});
   sketch.scale(factor);
   known.sketch.add(sketch);

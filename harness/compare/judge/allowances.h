@@ -39,7 +39,7 @@ inline constexpr double rows_moved = 0.2;
 /// Gradients differ by a constant factor if that is this many times further from 1 than they are
 /// apart without it.
 inline constexpr double clear_factor = 4;
-/// A backward op that changes its source's length by less may only be rounding it.
+/// A factor in the backward pass that is closer to 1 cannot be told from other ReLU masks.
 inline constexpr double least_gain = 0.005;
 
 /// Once the weights have drifted apart, a distance may grow by this much from one step to the next,

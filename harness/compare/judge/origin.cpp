@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <set>
 #include <tuple>
 #include <unordered_map>
@@ -116,35 +117,40 @@ std::string formula_in(std::string_view arguments) {
   return formula;
 }
 
-// The constant by which a backward op multiplies its one source, if it does nothing else.
-std::optional<double> gain_of(const Probe& probe, const TracedStep& run) {
-  if (probe.kind != ProbeKind::backward_op || probe.sources.size() != 1) return std::nullopt;
-  const Probe& source = run.probes[probe.sources[0]];
-  const double gain = probe.sketch.size() / source.sketch.size();
-  if (!std::isnormal(gain) || std::abs(gain - 1) < allowances::least_gain) return std::nullopt;
-  const auto rest = distance_between(probe.sketch, source.sketch, /*in_order=*/true, gain);
-  const bool is_parallel = rest && rest->relative() < std::abs(gain - 1) / allowances::clear_factor;
-  return source.kind == probe.kind && is_parallel ? std::optional(gain) : std::nullopt;
+// The number by which a backward op multiplies its gradient, if that is all it does.
+std::optional<double> gain_of(const Probe& probe) {
+  constexpr std::string_view key = "other=";
+  const bool divides = probe.site.op.starts_with("aten::div");
+  if (probe.kind != ProbeKind::backward_op || !probe.site.arguments.starts_with(key) ||
+      !(divides || probe.site.op.starts_with("aten::mul"))) {
+    return std::nullopt;
+  }
+  const double number =
+      std::strtod(std::string(probe.site.arguments.substr(key.size())).c_str(), nullptr);
+  const double gain = divides ? 1 / number : number;
+  const bool counts =
+      std::isnormal(gain) && gain > 0 && std::abs(gain - 1) > allowances::least_gain;
+  return counts ? std::optional(gain) : std::nullopt;
 }
 
-// How much longer the result of the module's next backward op is in that run than in the other.
-std::optional<double> next_ratio(const PairedStep& step, const Probe& scaling, bool is_of_a) {
+// How much longer than in the other run the module's next backward op makes its result. Or 0.
+double next_ratio(const PairedStep& step, const Probe& scaling, bool is_of_a) {
   const std::vector<Probe>& own = (is_of_a ? step.a : step.b).probes;
   const auto number = static_cast<int>(&scaling - own.data());
-  const auto next = std::ranges::find_if(own, [&](const Probe& one) {
-    return one.kind == scaling.kind && one.site.name == scaling.site.name &&
-           std::ranges::count(one.sources, number) != 0;
-  });
-  if (next == own.end()) return std::nullopt;
-  for (const Probe& other : (is_of_a ? step.b : step.a).probes) {
-    const auto& [a, b] = is_of_a ? std::tie(*next, other) : std::tie(other, *next);
-    if (std::tie(a.kind, a.site.op, a.turn, a.sketch.count) ==
-            std::tie(b.kind, b.site.op, b.turn, b.sketch.count) &&
-        a.site.name == step.names.as_in_a(b.site.name)) {
-      return next->sketch.size() / other.sketch.size();
+  for (const Probe& next : own) {
+    if (next.site.name != scaling.site.name || std::ranges::count(next.sources, number) == 0) {
+      continue;
+    }
+    for (const Probe& other : (is_of_a ? step.b : step.a).probes) {
+      const auto& [a, b] = is_of_a ? std::tie(next, other) : std::tie(other, next);
+      if (a.kind == scaling.kind && a.site.name == step.names.as_in_a(b.site.name) &&
+          std::tie(a.kind, a.site.op, a.turn, a.sketch.count) ==
+              std::tie(b.kind, b.site.op, b.turn, b.sketch.count)) {
+        return next.sketch.size() / other.sketch.size();
+      }
     }
   }
-  return std::nullopt;
+  return 0;
 }
 
 }  // namespace
@@ -158,12 +164,12 @@ std::optional<RunDifference> other_gain_in_backward(const PairedStep& step, doub
   for (const bool is_a : {false, true}) {
     const TracedStep& run = is_a ? step.a : step.b;
     for (const Probe& probe : run.probes) {
-      const auto gain = gain_of(probe, run);
+      const auto gain = gain_of(probe);
       if (!gain) continue;
       const auto owned = largest.find(is_a ? probe.site.name : step.names.as_in_a(probe.site.name));
       if (owned == largest.end() || is_in_both(step, probe, is_a)) continue;
       const ProbePair& pair = *owned->second;
-      const double ratio = next_ratio(step, probe, is_a).value_or(0) * (is_a ? 1 / factor : factor);
+      const double ratio = next_ratio(step, probe, is_a) * (is_a ? 1 / factor : factor);
       const auto apart = [&](double more) {
         return distance_between(pair.a->sketch, pair.b->sketch, false, factor * more)->relative();
       };

@@ -90,6 +90,7 @@ class Passes {
   [[nodiscard]] double factor() const;
   [[nodiscard]] RunDifference in_backward_pass(std::span<const Held> all, double factor) const;
   [[nodiscard]] RunDifference by_factor(double factor) const;
+  [[nodiscard]] std::optional<RunDifference> nonfinite_gradient() const;
   [[nodiscard]] RunDifference difference_of(const Held& held, std::string phase, std::string kind,
                                             const std::string& what) const;
 
@@ -310,6 +311,19 @@ RunDifference Passes::by_factor(double factor) const {
   return found;
 }
 
+// In a step that a scaler skips, the skip is what counts.
+std::optional<RunDifference> Passes::nonfinite_gradient() const {
+  for (const ProbePair& pair : step_.pairs(ProbeKind::gradient)) {
+    const Held held{&pair, pair.distance.relative()};
+    if (!held.is_finite_in_one() || step_.a.is_skipped || step_.b.is_skipped) continue;
+    RunDifference found = difference_of(held, "backward", "gradient",
+                                        "The gradient of " + step_.names.shown(pair.name()));
+    place_at_origin(found, step_, pair, origin_of(step_, pair, 1, 0));
+    return found;
+  }
+  return std::nullopt;
+}
+
 PassesVerdict Passes::verdict() const {
   PassesVerdict verdict{.factor = factor()};
   const std::vector<Held> all = gradients(verdict.factor);
@@ -329,6 +343,8 @@ PassesVerdict Passes::verdict() const {
   }
   if (result != nullptr) {
     verdict.difference = in_forward_pass(*result);
+  } else if (auto broken = nonfinite_gradient()) {
+    verdict.difference = std::move(broken);
   } else if (gradients_differ) {
     // A small difference in a module may only stand out in the gradients.
     const auto inner = std::ranges::find_if(outputs_, &Held::differs);

@@ -117,6 +117,34 @@ def test_rows_in_another_order_other_shapes_and_nans():
         assert amp_regress.compare(torch.clone, other, x).verdict == "different"
 
 
+def test_gradients_that_change_places_or_are_not_finite():
+    class Swapped(torch.autograd.Function):
+        @staticmethod
+        def forward(context, a, b):
+            context.save_for_backward(a, b)
+            return a * b
+
+        @staticmethod
+        def backward(context, gradient):
+            return tuple(gradient * each for each in context.saved_tensors)
+
+    a, b = (x.requires_grad_() for x in torch.randn(2, 8, 16).cuda())
+    assert amp_regress.compare(torch.mul, Swapped.apply, a, b).verdict == "different"
+    with_a_row_of_zeros = a * torch.arange(8).cuda()[:, None]
+    found = amp_regress.compare(
+        lambda x: x.norm(dim=-1), lambda x: x.square().sum(-1).sqrt(), with_a_row_of_zeros
+    )
+    assert "is not finite in B" in found.first_difference["text"]
+
+
+def test_sums_of_log_probabilities_are_not_taken_for_masks():
+    each = -3 - torch.rand(4, 2000).cuda()
+    found = amp_regress.compare(lambda x: x.sum(-1), lambda x: x[:, 1:].sum(-1), each)
+    assert found.verdict == "different"
+    masks = [lambda x, low=low: x.masked_fill(x < -3.5, low) for low in (-1e4, -torch.inf)]
+    assert amp_regress.compare(*masks, each).verdict == "rounding"
+
+
 def test_an_input_that_is_written_to_is_a_copy():
     x = torch.ones(4, 4).cuda()
     assert amp_regress.compare(lambda x: x.mul_(2), lambda x: x * 2, x).verdict == "identical"
