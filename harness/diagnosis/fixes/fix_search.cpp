@@ -67,7 +67,7 @@ class FixSearch {
     if (loop_.run_whole && std::ranges::any_of(tried.fixes, is_typed_cure)) {
       std::erase_if(tried.fixes, [](const Fix& fix) { return fix.is_intercepted; });
     }
-    rank_fixes(tried.fixes);
+    rank_fixes(tried.fixes, loop_.settings.precision);
     return tried;
   }
 

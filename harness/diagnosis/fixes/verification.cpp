@@ -144,11 +144,13 @@ Fix verified(Fix fix, const Settings& settings, const Evidence& evidence, Trials
   return fix;
 }
 
-void rank_fixes(std::vector<Fix>& fixes) {
-  std::ranges::stable_sort(fixes, {}, [](const Fix& fix) {
+void rank_fixes(std::vector<Fix>& fixes, Precision precision) {
+  std::ranges::stable_sort(fixes, {}, [=](const Fix& fix) {
     const bool widens_most = fix.kind != "bf16_modules" && fix.multiply_add_share > 0.5;
-    return std::tuple(fix.kind == "fp32", fix.kind == "other_gpu", fix.remaining.size(),
-                      widens_most);
+    // Switching TF32 off costs hardly more than widening most products, and changes less.
+    const bool is_switch = fix.kind == "fp32" && precision == Precision::tf32;
+    return std::tuple(fix.kind == "fp32" && !is_switch, fix.kind == "other_gpu",
+                      fix.remaining.size(), widens_most, is_switch);
   });
 }
 

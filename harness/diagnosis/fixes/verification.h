@@ -26,6 +26,6 @@ Fix verified(Fix fix, const Settings& settings, const Evidence& evidence, Trials
 
 /// The search tries the cheapest changes first. This moves back those that leave a finding, those
 /// that take most of the model out of 16 bits, and last of all fp32 throughout.
-void rank_fixes(std::vector<Fix>& fixes);
+void rank_fixes(std::vector<Fix>& fixes, Precision precision);
 
 }  // namespace amp_regress

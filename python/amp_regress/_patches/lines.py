@@ -1,5 +1,6 @@
 """What a maintainer would try at the line of a fault or finding, likeliest first."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +10,7 @@ from amp_regress._observe.source_lines import owner_of
 from amp_regress._patches import arithmetic
 from amp_regress._patches.casts import Cast, casts_in
 from amp_regress._patches.flow import origins_of
+from amp_regress._patches.precision import without_tf32
 from amp_regress._patches.project import Change, Project
 from amp_regress._patches.source import Node, Source
 
@@ -40,15 +42,18 @@ def changes_at_line(project: Project, wish: Wish) -> Iterator[Change]:
     yield from _widened(near)
     if of_state:
         yield from _widened(far, near)
+    is_product = any(part in wish.op for part in ("mm", "conv", "attention", "_to_copy"))
     if can_edit:
         off = list(arithmetic.without_autocast(project, source, statement))
-        is_product = any(part in wish.op for part in ("mm", "conv", "attention", "_to_copy"))
         yield from off if is_product else ()
         yield from arithmetic.with_wide_operands(project, source, statement)
         yield from () if is_product else off
         yield from arithmetic.with_wide_function(project, source, statement)
     if not of_state:
         yield from _widened(far, near)
+    # A run in 16 bits may have TF32 on too, for the products that it leaves in fp32.
+    if is_product and project.program.setup.allows_tf32 and project.program.precision != "tf32":
+        yield from without_tf32(project)
 
 
 def _casts_behind(
@@ -82,9 +87,12 @@ def _casts_model(cast: Cast) -> bool:
 
 
 def _widened(casts: Sequence[Cast], besides: Sequence[Cast] = ()) -> Iterator[Change]:
-    """Each alone, and then all together."""
+    """Each alone, then those in the nearest one's function, and then all together."""
     groups = [[each] for each in casts[:_MOST_SINGLE_CASTS]]
-    groups += [[*besides, *casts][:_MOST_CASTS_TOGETHER]] if casts else []
+    if casts:
+        together = [*besides, *casts][:_MOST_CASTS_TOGETHER]
+        scopes = [each.source.scope_of(each.call) for each in together]
+        groups += [list(itertools.compress(together, (x is scopes[0] for x in scopes))), together]
     for group in groups:
         edits = [edit for each in group for edit in each.widened]
         values = "value" if len(group) == 1 else "values"
@@ -92,4 +100,6 @@ def _widened(casts: Sequence[Cast], besides: Sequence[Cast] = ()) -> Iterator[Ch
 
 
 def _places_of(casts: Sequence[Cast]) -> str:
-    return " and ".join(dict.fromkeys(each.source.place_of(each.call) for each in casts))
+    ordered = sorted(casts, key=lambda x: (x.source.file.path, x.source.span_of(x.call)))
+    *earlier, last = dict.fromkeys(each.source.place_of(each.call) for each in ordered)
+    return f"{', '.join(earlier)} and {last}" if earlier else last

@@ -33,7 +33,7 @@ _METHODS = {"fp16": "half", "bf16": "bfloat16", "fp32": "float"}
 def in_precision(project: Project, new: str) -> Iterator[Change]:
     program, old = project.program, project.program.precision
     if old == "tf32" and new == "fp32":
-        yield from _without_tf32(project)
+        yield from without_tf32(project)
     if old not in ("fp16", "bf16") or not program.is_as_written:
         return
     words = dict(zip(WORDS[old], WORDS[new], strict=True))
@@ -101,7 +101,7 @@ def with_casts_kept(project: Project) -> Iterator[Change]:
     yield from _after_imports(project, "have torch.compile keep eager mode's roundings", line)
 
 
-def _without_tf32(project: Project) -> Iterator[Change]:
+def without_tf32(project: Project) -> Iterator[Change]:
     text = "turn TF32 off"
     yield from with_options(
         project, text, lambda *_: None, lambda name: "" if name.endswith("tf32") else None

@@ -153,6 +153,21 @@ def test_a_librarys_fault_gets_a_line_for_the_script_and_a_diff_for_upstream(pro
     project.run("--emulate t4 train.py", 0)
 
 
+def test_a_librarys_own_setting_is_the_first_fix(project):
+    library = LIBRARY.replace("def network():", "def network(config):\n    Norm.config = config")
+    widens = "        x = x.float() if self.config.norm_in_fp32 else x\n        return x *"
+    settings = "class ShelfConfig:\n    def __init__(self, norm_in_fp32=False):\n"
+    settings += "        self.norm_in_fp32 = norm_in_fp32\n"
+    project.write(
+        "site-packages/shelf.py", library.replace("        return x *", widens) + settings
+    )
+    script = USES_LIBRARY.replace("import network", "import network, ShelfConfig")
+    script = script.replace("network()", "network(ShelfConfig())")
+    project.write("train.py", "import sys; sys.path.append('site-packages')\n" + script)
+    first = project.run("--explain --emulate t4 train.py", 1).answer["fixes"][0]
+    assert "+    net = network(ShelfConfig(norm_in_fp32=True)).cuda()\n" in first["patch"]
+
+
 def test_a_file_that_is_not_utf8_is_named_and_a_flag_is_still_found(project):
     source = "# coding: latin-1\n# \xe9\n" + CONFIGURED.replace(
         'yaml.safe_load(open(sys.argv[1]))["dtype"]', "sys.argv[2]"
