@@ -185,43 +185,47 @@ HWY_INLINE Words pick(const std::uint32_t* words, Ints lines) {
 #endif
 }
 
-/// The products of a block, and 2^E for the largest of them.
-template <Index block_terms>
-struct BlockProducts {
-  std::array<Floats, block_terms> products;
-  Floats largest;
-};
-
+/// The products of one block of some doubtful sums, and the largest of their exponents.
 template <Index block_terms, Terms kind>
-HWY_INLINE BlockProducts<block_terms> products_of(const std::uint32_t* left, Ints rows,
-                                                  const std::uint32_t* right, Ints columns) {
-  const auto field = [&](Words words) HWY_ATTR {
-    return hn::And(hn::BitCast(u16_tag, words), hn::Set(u16_tag, exponent_mask >> 16));
-  };
-  BlockProducts<block_terms> block;
-  Halves largest = hn::Set(u16_tag, (lowest_paired_product + (2 * fp32_bias)) << 7);
-  AMP_REGRESS_UNROLL for (Index pair = 0; pair < block_terms / 2; ++pair) {
+struct BlockProducts {
+  /// Replaces one pair of products. `left` and `right` are the starts of the block.
+  HWY_INLINE void take(Index pair, const std::uint32_t* left, const std::uint32_t* right) {
+    const auto field = [&](Words words) HWY_ATTR {
+      return hn::And(hn::BitCast(u16_tag, words), hn::Set(u16_tag, exponent_mask >> 16));
+    };
     const Words a = pick(left + (pair * band_lines), rows);
     const Words b = pick(right + (pair * band_lines), columns);
-    largest = hn::Max(largest, hn::Add(field(a), field(b)));
+    if (pair == 0) fields = hn::Set(u16_tag, (lowest_paired_product + (2 * fp32_bias)) << 7);
+    fields = pinned(hn::Max(fields, hn::Add(field(a), field(b))));
     if constexpr (kind == Terms::as_pairs) {
       const Words even = hn::Set(u32_tag, 0xffff);
-      block.products[2 * pair] = add_pairs(hn::Zero(f32_tag), hn::And(even, a), b);
-      block.products[(2 * pair) + 1] = add_pairs(hn::Zero(f32_tag), hn::AndNot(even, a), b);
+      products[2 * pair] = add_pairs(hn::Zero(f32_tag), hn::And(even, a), b);
+      products[(2 * pair) + 1] = add_pairs(hn::Zero(f32_tag), hn::AndNot(even, a), b);
     } else {
-      block.products[2 * pair] = hn::Mul(even_terms(a), even_terms(b));
-      block.products[(2 * pair) + 1] = hn::Mul(odd_terms(a), odd_terms(b));
+      products[2 * pair] = hn::Mul(even_terms(a), even_terms(b));
+      products[(2 * pair) + 1] = hn::Mul(odd_terms(a), odd_terms(b));
     }
   }
-  block.largest = larger_half(hn::Sub(largest, hn::Set(u16_tag, fp32_bias << 7)));
-  return block;
-}
+
+  /// 2^E for the largest product, but with a fraction that means nothing.
+  [[nodiscard]] HWY_INLINE Floats largest() const {
+    const Words words = hn::BitCast(u32_tag, hn::Sub(fields, hn::Set(u16_tag, fp32_bias << 7)));
+    return hn::BitCast(f32_tag, hn::Max(words, hn::ShiftLeft<16>(words)));
+  }
+
+  Ints rows;
+  Ints columns;
+  std::array<Floats, block_terms> products{};
+  Halves fields{};
+};
 
 /// The lean kernel's steps, with another row and column in each lane. Needs the truncating mode.
 /// False if a total may have wrapped around.
 template <Index block_terms, Terms kind>
 HWY_NOINLINE HWY_FLATTEN bool sum_exactly(const BandProduct& work, int fraction_bits,
                                           DoubtfulSums& doubtful) {
+  constexpr Index pairs = block_terms / 2;
+  constexpr Index step = pairs * band_lines;
   const Ints scaling =
       hn::ShiftLeft<fp32_fraction_bits>(hn::Set(i32_tag, (2 * fp32_bias) + fraction_bits));
   const Ints one = hn::Set(i32_tag, (2 * fp32_bias) << fp32_fraction_bits);
@@ -229,24 +233,34 @@ HWY_NOINLINE HWY_FLATTEN bool sum_exactly(const BandProduct& work, int fraction_
   const std::uint32_t* const right = work.right->words;
   Floats peak = hn::Zero(f32_tag);
   for (Index first = 0; first < work.terms; first += band_depth) {
+    const Index start = first / 2 * band_lines;
     const Index end = std::min(first + band_depth, work.terms) / 2 * band_lines;
     for (Index i = 0; i < doubtful.count; i += lane_count) {
-      const Ints rows = hn::Load(i32_tag, &doubtful.rows[i]);
-      const Ints columns = hn::Load(i32_tag, &doubtful.columns[i]);
+      BlockProducts<block_terms, kind> block{.rows = hn::Load(i32_tag, &doubtful.rows[i]),
+                                             .columns = hn::Load(i32_tag, &doubtful.columns[i])};
       Floats sum = first == 0 ? hn::Zero(f32_tag) : hn::Load(f32_tag, &doubtful.sums[i]);
-      for (Index at = first / 2 * band_lines; at < end; at += block_terms / 2 * band_lines) {
-        const auto block = products_of<block_terms, kind>(left + at, rows, right + at, columns);
-        const Floats scale = scale_for<false>(sum, block.largest, scaling, peak);
-        // Two chains, because the next block waits for the total.
-        std::array<Ints, 2> totals{truncate(hn::Mul(sum, scale)), hn::Zero(i32_tag)};
-        AMP_REGRESS_UNROLL for (Index k = 0; k < block_terms; ++k) {
-          const Ints term = truncate(hn::Mul(block.products[k], scale));
-          totals[k % 2] = pinned(k == 1 ? term : hn::Add(totals[k % 2], term));
+      // Each block waits for the last one's sum, so the next one's products are made meanwhile.
+      const auto add_block = [&](const auto& meanwhile) HWY_ATTR {
+        const Floats scale = scale_for<false>(sum, block.largest(), scaling, peak);
+        Ints total = truncate(hn::Mul(sum, scale));
+        AMP_REGRESS_UNROLL for (Index pair = 0; pair < pairs; ++pair) {
+          const Floats even = block.products[2 * pair];
+          const Floats odd = block.products[(2 * pair) + 1];
+          meanwhile(pair);
+          total = pinned(hn::Add(total, pinned(hn::Add(truncate(hn::Mul(even, scale)),
+                                                       truncate(hn::Mul(odd, scale))))));
         }
-        const Floats units = hn::ConvertTo(f32_tag, hn::Add(totals[0], totals[1]));
+        const Floats units = hn::ConvertTo(f32_tag, total);
         if constexpr (block_terms == 16) peak = larger_magnitude(peak, units);
         sum = hn::Mul(units, from_bits(hn::Sub(one, bits_of(scale))));
+      };
+      AMP_REGRESS_UNROLL for (Index pair = 0; pair < pairs; ++pair) {
+        block.take(pair, left + start, right + start);
       }
+      for (Index next = start + step; next < end; next += step) {
+        add_block([&](Index pair) HWY_ATTR { block.take(pair, left + next, right + next); });
+      }
+      add_block([](Index /*pair*/) {});
       hn::Store(sum, f32_tag, &doubtful.sums[i]);
     }
   }

@@ -65,7 +65,7 @@ HWY_INLINE Floats scale_for(Floats sum, Floats largest_product, Ints scaling, Fl
     peak =
         hn::IfThenElse(hn::RebindMask(f32_tag, too_low), hn::Set(f32_tag, may_have_wrapped), peak);
   }
-  return from_bits(hn::Sub(scaling, power));
+  return pinned(from_bits(hn::Sub(scaling, power)));  // Or `power` stays in a register too.
 }
 
 /// Needs the truncating mode. Both parts convert exactly, so the result is rounded once.
