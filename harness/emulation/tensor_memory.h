@@ -2,8 +2,8 @@
 
 namespace amp_regress {
 
-/// While it lives, large CPU tensors get huge pages, and the holes that fp32 temporaries leave in
-/// the heap are given back before they add much to the peak.
+/// While it lives, a CPU tensor reuses the memory of a freed one of its size, and large ones get
+/// huge pages. What lies unused is given back before it adds much to the peak.
 class TensorMemory {
  public:
   TensorMemory();
