@@ -32,6 +32,9 @@ void judge_cached_casts(const TapeOp& op, const Tape& tape, Tally& tally) {
     }
     const TapeValue& parameter = tape.values[cast->inputs[0].value];
     if (!parameter.is_trained || !cast->inputs[0].requires_grad || input.requires_grad) continue;
+    // `model.cuda()` and `model.half()` replace the weights, which may then be frozen.
+    const bool was_replaced = !parameter.outlives_tape && !parameter.is_overwritten;
+    if (was_replaced || cast->inputs[0].format != Format::fp32) continue;
     if (tape.values[parameter.first].got_gradient) {
       tally.note_sound(detached_cast_rule, op.site);
       continue;

@@ -270,3 +270,26 @@ print(sum(call.args[1] == "reports" for call in post.call_args_list))
 """
     project.write("train.py", HEAD + SET_UP + loop)
     assert 0 < int(project.run("train.py", 0).stdout) < 50
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
+def test_weights_that_are_moved_and_then_frozen_need_no_gradient(project, stored):
+    """As with `get_peft_model(model.cuda())`. The move is a cast under no_grad."""
+    project.write(
+        "train.py",
+        HEAD
+        + f"""\
+base = nn.Linear(8, 8, bias=False)
+# No op has made this memory, as with a file of safetensors.
+values = torch.frombuffer(bytearray(b"\\x3e" * 256), dtype=torch.{stored}, count=64)
+base.weight = nn.Parameter(values.view(8, 8))
+base.to("cuda", torch.bfloat16).requires_grad_(False)
+head = nn.Linear(8, 1).cuda()
+optimizer = torch.optim.SGD(head.parameters(), 1e-2)
+for step in range(3):
+    optimizer.zero_grad()
+    head(base(torch.randn(4, 8).cuda().bfloat16()).float()).pow(2).mean().backward()
+    optimizer.step()
+""",
+    )
+    project.run("train.py", 0)
