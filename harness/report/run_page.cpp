@@ -6,6 +6,7 @@
 #include <array>
 #include <cctype>
 #include <cmath>
+#include <set>
 
 #include "harness/io/names.h"
 #include "harness/report/markup.h"
@@ -39,17 +40,23 @@ std::string line_html(std::string_view tag, std::string_view gutter, std::string
   return fmt::format("<{0} data-gutter=\"{1}\">{2}\n</{0}>", tag, gutter, escaped_text(text));
 }
 
-std::string excerpt_html(const Excerpt& excerpt) {
+/// The source that the page has shown so far. Where it comes again, the marked line is enough.
+using ShownSource = std::set<std::vector<std::string>>;
+
+std::string excerpt_html(const Excerpt& excerpt, ShownSource& shown) {
   std::string html;
   if (!excerpt.caption.empty()) {
     html = fmt::format("<div class=\"caption\">{}</div>", escaped_text(excerpt.caption));
   }
   if (excerpt.lines.empty()) return html;
   html += "<pre>";
+  const bool is_new = shown.insert(excerpt.lines).second;
   int number = excerpt.first_line;
   for (const std::string& line : excerpt.lines) {
-    html +=
-        line_html(number == excerpt.marked_line ? "mark" : "span", std::to_string(number), line);
+    const bool is_marked = number == excerpt.marked_line;
+    if (is_new || is_marked) {
+      html += line_html(is_marked ? "mark" : "span", std::to_string(number), line);
+    }
     ++number;
   }
   return html + "</pre>";
@@ -72,10 +79,10 @@ std::string patch_html(const std::string& patch) {
   return html + "</pre>";
 }
 
-std::string passage_html(const Passage& passage) {
+std::string passage_html(const Passage& passage, ShownSource& shown) {
   std::string html = "<article>";
   if (!passage.title.empty()) html += fmt::format("<h3>{}</h3>", prose_html(passage.title));
-  for (const Excerpt& excerpt : passage.excerpts) html += excerpt_html(excerpt);
+  for (const Excerpt& excerpt : passage.excerpts) html += excerpt_html(excerpt, shown);
   if (!passage.patch.empty()) html += patch_html(passage.patch);
   if (!passage.code.empty()) {
     html += fmt::format("<pre class=\"typed\">{}</pre>", escaped_text(passage.code));
@@ -152,11 +159,12 @@ std::string summary_html(const RunPage& page) {
       page_summary_style, std::array{"is-good", "is-bad", "is-open"}.at(standing),
       std::array{"✓", "✕", "?"}.at(standing), escaped_text(capitalized(page.verdict)),
       list_html("what-ran", page.facts));
+  ShownSource shown;
   for (const PageSection& section : page.sections) {
     if (section.passages.empty()) continue;
     html += "<section>";
     if (!section.heading.empty()) html += fmt::format("<h2>{}</h2>", escaped_text(section.heading));
-    for (const Passage& passage : section.passages) html += passage_html(passage);
+    for (const Passage& passage : section.passages) html += passage_html(passage, shown);
     html += "</section>\n";
   }
   return html + list_html("notes", page.notes) + "</div>\n";

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <list>
 #include <map>
 #include <memory>
 #include <vector>
@@ -27,13 +28,15 @@ class DepthProfile {
  private:
   struct Entry {
     std::shared_ptr<const Blame> latest;
-    std::size_t turn = 0;  ///< Of its last result, in the first step that measured one.
+    std::list<std::size_t>::iterator place;  ///< Of its last result, in its first step.
+    bool is_new = true;
     double error = 0;
     double size = 0;
   };
 
   std::map<std::size_t, Entry> by_module_;
-  std::size_t turns_ = 0;
+  std::list<std::size_t> order_;
+  std::list<std::size_t>::iterator next_ = order_.end();
 };
 
 }  // namespace amp_regress

@@ -30,6 +30,29 @@ for step in range(6):
 """
 )
 
+LATE = (
+    HEAD
+    + """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.zero, self.late, self.last = (nn.Linear(8, 8, False) for _ in range(4))
+        nn.init.zeros_(self.zero.weight)
+    def forward(self, x):
+        x = self.first(x)
+        x = x + self.zero(x)
+        return self.last(self.late(x) if step else x)
+net = Net().cuda()
+optimizer = torch.optim.SGD(net.parameters(), 1e-2)
+for step in range(3):
+    optimizer.zero_grad()
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        loss = net(torch.randn(32, 8).cuda()).float().pow(2).mean()
+    loss.backward()
+    optimizer.step()
+"""
+)
+
 
 @pytest.fixture
 def page_of(driver):
@@ -135,3 +158,19 @@ def test_a_diff_has_both_runs_and_marks_the_first_difference(project, page_of):
     assert page.each("#steps .legend li") == ["A", "B", "first difference: step 3"]
     assert len(page.each("#steps figure .curve")) == 4
     assert_fits(page)
+
+
+def test_modules_that_start_at_zero_or_late_keep_their_place_in_depth(project, page_of):
+    project.write("train.py", LATE)
+    page = page_of(project.run("train.py", 0))
+    layers = [name for name in page.each("tbody th") if name.startswith("net.")]
+    assert layers == ["net.first", "net.zero", "net.late", "net.last"]
+
+
+def test_source_that_comes_again_is_cut_to_its_marked_line(project, page_of):
+    project.write("train.py", TRAINING.replace("(x * x)", "(x * x * float(sys.argv[2]))"))
+    project.run("--steps 2 --golden golden --accept train.py 1 1", 0)
+    page = page_of(project.run("--steps 2 --golden golden train.py 1 2", 1), "diff.html")
+    first, second = page.each("pre")
+    assert "class Square" in first
+    assert second == page.each("mark")[0]
