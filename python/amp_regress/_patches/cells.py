@@ -26,6 +26,11 @@ def read_cells(notebook: Path) -> dict[str, str]:
         sources = ["".join(x["source"]) for x in document["cells"] if x["cell_type"] == "code"]
     except (AttributeError, KeyError, TypeError):
         raise ValueError(f"{notebook}: it has no list of cells as in nbformat 4") from None
+    for number, cell in enumerate(document["cells"]):
+        if cell["cell_type"] not in ("code", "markdown", "raw"):
+            raise ValueError(
+                f"{notebook}: cells[{number}] has an unknown type, {cell['cell_type']!r}"
+            )
     if not str(language).lower().startswith("python"):
         raise ValueError(f"{notebook}: its kernel is for {language}, and not for Python")
     numbered = enumerate((each for each in sources if each.strip()), 1)

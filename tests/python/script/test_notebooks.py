@@ -43,6 +43,16 @@ def test_a_notebook_is_checked_in_its_folder_and_a_fault_has_its_cell(project):
     assert project.files() == before
 
 
+def test_cells_that_only_ipython_would_take(project):
+    project.write("work/data/factor.txt", "1")
+    probe = (
+        "import builtins\nassert not hasattr(builtins, 'get_ipython')  # As pandas looks for it."
+    )
+    indented = "  factor = int(open('factor.txt').read())"
+    project.write("work/a.ipynb", notebook(probe, "cd data", "ls", indented, MODEL, LOOP))
+    assert "factor.txt" in project.check("work/a.ipynb", 0).stdout
+
+
 def test_a_notebook_gets_a_patch_that_git_applies(project):
     project.write("a.ipynb", notebook("factor = 2000  # é", f"%%time\n{MODEL.rstrip()}", LOOP))
     result = project.check("--explain a.ipynb", 1)
@@ -64,6 +74,7 @@ def test_an_error_in_a_notebook_names_its_cell(project):
         ("print(1)", "a.ipynb: this is not a notebook's JSON: Expecting value: line 1"),
         ('{"worksheets": []}', "a.ipynb: it has no list of cells as in nbformat 4"),
         ("[]", "a.ipynb: it has no list of cells"),
+        (notebook("1").replace('"code"', '"Code"'), "cells[1] has an unknown type, 'Code'"),
         (notebook("1", language="R"), "a.ipynb: its kernel is for R"),
     ],
 )

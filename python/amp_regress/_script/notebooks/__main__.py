@@ -4,7 +4,9 @@ import ast
 import asyncio
 import builtins
 import functools
+import importlib.util
 import inspect
+import io
 import os
 import re
 import sys
@@ -21,10 +23,13 @@ def run(notebook: Path) -> None:
     cells = read_cells(notebook)
     os.chdir(notebook.resolve().parent)
     os.environ["MPLBACKEND"] = "agg"  # So that no plot waits for its window to be closed.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A cell may print any text, in any locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.argv, sys.path[0] = [notebook.name], str(Path.cwd())
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
-    vars(builtins).update(display=_display, get_ipython=_shell)
+    # Libraries that look for IPython find none, as in any script.
+    vars(main).update(__builtins__=builtins, get_ipython=_shell)
+    vars(builtins).update(display=_display)
     for name, source in cells.items():
         code = edited_code(name) or _compiled(name, as_python(source))
         if inspect.iscoroutine(result := eval(code, vars(main))):
@@ -33,11 +38,14 @@ def run(notebook: Path) -> None:
 
 def _compiled(name: str, source: str) -> Any:
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    try:
-        return compile(source, name, "exec", flags, dont_inherit=True)
-    except SyntaxError:
-        if not re.search(r"[%!?]", source):
-            raise
+    has_ipython = importlib.util.find_spec("IPython") is not None
+    # A cell of one line may leave out a magic's %, as in `pip install timm` or `ls`.
+    if not (has_ipython and re.match(r"\s*(cd|ls|pwd)\b", source)):
+        try:
+            return compile(source, name, "exec", flags, dont_inherit=True)
+        except SyntaxError:
+            if not (has_ipython or re.search(r"[%!?]", source)):
+                raise
     # IPython drops the empty lines ahead of a cell.
     ahead = source[: len(source) - len(source.lstrip())].count("\n")
     translated = "\n" * ahead + _shell().transform_cell(source)
@@ -54,7 +62,7 @@ def _shell() -> Any:
         from IPython.core.interactiveshell import InteractiveShell
         from traitlets.config import Config
     except ImportError:
-        sys.exit("amp_regress: this notebook has magics or shell lines; pip install ipython")
+        raise NameError("magics and shell lines need IPython; pip install ipython") from None
     shell: Any = InteractiveShell
     settings = Config({"HistoryManager": {"enabled": False}})
     with tempfile.TemporaryDirectory() as profile:  # It would make one in the user's home.
