@@ -15,6 +15,18 @@ constexpr Rule detached_cast_rule{FindingKind::lost_gradients, Cause::autocast_c
 constexpr Rule stale_cast_rule{FindingKind::lost_gradients, Cause::autocast_cache};
 constexpr Rule unscaling_rule{FindingKind::lost_gradients, Cause::unscaled_twice};
 
+// It casts fp32 weights for a product, and leaves them in place. `model.cuda()` and `model.half()`
+// also copy under no_grad, and their weights may be frozen afterwards.
+bool is_by_autocast(const TapeOp& cast, const Tape& tape) {
+  const TapeValue& parameter = tape.values[cast.inputs[0].value];
+  const auto is_product_without_grad = [&](int reader) {
+    return tape.ops[reader].role == Role::product && !tape.ops[reader].in_grad_mode;
+  };
+  return cast.inputs[0].format == Format::fp32 &&
+         (parameter.outlives_tape || parameter.is_overwritten) &&
+         std::ranges::any_of(tape.values[cast.result.value].readers, is_product_without_grad);
+}
+
 // Autocast keeps each weight's cast until its outermost region ends, however that was made.
 void judge_cached_casts(const TapeOp& op, const Tape& tape, Tally& tally) {
   for (const TapeOperand& input : op.inputs) {
@@ -32,9 +44,7 @@ void judge_cached_casts(const TapeOp& op, const Tape& tape, Tally& tally) {
     }
     const TapeValue& parameter = tape.values[cast->inputs[0].value];
     if (!parameter.is_trained || !cast->inputs[0].requires_grad || input.requires_grad) continue;
-    // `model.cuda()` and `model.half()` replace the weights, which may then be frozen.
-    const bool was_replaced = !parameter.outlives_tape && !parameter.is_overwritten;
-    if (was_replaced || cast->inputs[0].format != Format::fp32) continue;
+    if (!is_by_autocast(*cast, tape)) continue;
     if (tape.values[parameter.first].got_gradient) {
       tally.note_sound(detached_cast_rule, op.site);
       continue;
