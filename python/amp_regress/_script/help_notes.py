@@ -77,7 +77,8 @@ comparing runs:
 how --explain reruns the command:
   Each rerun starts the whole command again, with the same seeds. The first
   changes nothing, and if it does not fail too, no fix is claimed. Reruns go
-  twice as far as the fault, at least 20 steps, and no further than --steps.
+  twice as far as the fault, and at least 4 steps. With --steps they go at
+  least 20, but no further than it says.
   Another precision is first tried as you would type it: as a flag, or an edit
   of your source, which is applied as Python imports it. All ranks have to be
   on one machine, and a rerun has no standard input.

@@ -44,13 +44,13 @@ def test_a_notebook_is_checked_in_its_folder_and_a_fault_has_its_cell(project):
 
 
 def test_cells_that_only_ipython_would_take(project):
-    project.write("work/data/factor.txt", "1")
+    project.write("data/factor.txt", "1")
     probe = (
         "import builtins\nassert not hasattr(builtins, 'get_ipython')  # As pandas looks for it."
     )
     indented = "  factor = int(open('factor.txt').read())"
-    project.write("work/a.ipynb", notebook(probe, "cd data", "ls", indented, MODEL, LOOP))
-    assert "factor.txt" in project.check("work/a.ipynb", 0).stdout
+    project.write("a.ipynb", notebook(probe, "cd data", "ls", indented, MODEL, LOOP))
+    assert "factor.txt" in project.check("a.ipynb", 0).stdout
 
 
 def test_a_notebook_gets_a_patch_that_git_applies(project):
