@@ -21,39 +21,16 @@ HWY_INLINE Vector add_pairs(Vector sums, Words a, Words b) {
   return Vector{raw};
 }
 
-using BlockTotals = Registers<Floats, estimated_rows, band_vectors>;
-
-template <typename Body>
-HWY_INLINE void for_each_estimate(const Body& body) {
-  AMP_REGRESS_UNROLL for (Index r = 0; r < estimated_rows; ++r) {
-    AMP_REGRESS_UNROLL for (Index v = 0; v < band_vectors; ++v) body(r, v);
-  }
+/// Adds step `k` of a block, which is one term of floats or a pair of bf16s, to one of its totals.
+HWY_INLINE Floats add_step(Floats total, Index k, const float* a, const float* b) {
+  const Floats left = hn::Set(f32_tag, a[k * band_lines]);
+  const Floats right = hn::Load(f32_tag, b + (k * band_lines));
+  return k == 0 ? hn::Mul(left, right) : hn::MulAdd(left, right, total);
 }
 
-template <Index block_terms>
-HWY_INLINE BlockTotals block_totals(const float* a, const float* b) {
-  BlockTotals totals;
-  AMP_REGRESS_UNROLL for (Index k = 0; k < block_terms; ++k) {
-    for_each_estimate([&](Index r, Index v) HWY_ATTR {
-      const Floats left = hn::Set(f32_tag, a[(k * band_lines) + r]);
-      const Floats right = hn::Load(f32_tag, b + (k * band_lines) + (v * lane_count));
-      totals[r][v] = pinned(k == 0 ? hn::Mul(left, right) : hn::MulAdd(left, right, totals[r][v]));
-    });
-  }
-  return totals;
-}
-
-template <Index block_terms>
-HWY_INLINE BlockTotals block_totals(const std::uint32_t* a, const std::uint32_t* b) {
-  BlockTotals totals;
-  AMP_REGRESS_UNROLL for (Index k = 0; k < block_terms / 2; ++k) {
-    for_each_estimate([&](Index r, Index v) HWY_ATTR {
-      totals[r][v] = pinned(add_pairs(k == 0 ? hn::Zero(f32_tag) : totals[r][v],
-                                      hn::Set(u32_tag, a[(k * band_lines) + r]),
-                                      hn::Load(u32_tag, b + (k * band_lines) + (v * lane_count))));
-    });
-  }
-  return totals;
+HWY_INLINE Floats add_step(Floats total, Index k, const std::uint32_t* a, const std::uint32_t* b) {
+  return add_pairs(k == 0 ? hn::Zero(f32_tag) : total, hn::Set(u32_tag, a[k * band_lines]),
+                   hn::Load(u32_tag, b + (k * band_lines)));
 }
 
 HWY_INLINE Floats travelled(Floats travel, Floats sum) {
@@ -62,35 +39,75 @@ HWY_INLINE Floats travelled(Floats travel, Floats sum) {
       travel, from_bits(hn::And(hn::Add(bits_of(sum), margin), hn::Set(i32_tag, exponent_mask))));
 }
 
-/// Adds `terms` terms to some rows of estimates, whose travels lie `band_area` behind them.
+constexpr Index estimated_vectors = estimated_rows * band_vectors;
+
+/// Adjacent vectors that a loop changes. They stay in registers if there are enough.
+class HeldVectors {
+ public:
+  HWY_INLINE explicit HeldVectors(float* memory) : memory_(memory) {
+    AMP_REGRESS_UNROLL for (Index i = 0; i < held_count; ++i) held_[i] = load(i);
+  }
+  HWY_INLINE void write_back() {
+    AMP_REGRESS_UNROLL for (Index i = 0; i < held_count; ++i) store(i, held_[i]);
+  }
+
+  /// Left alone, GCC keeps a second copy on the stack, and stores both in every round.
+  HWY_INLINE void start_round() {
+    if constexpr (!has_32_registers) asm volatile("" : "+r"(memory_));
+  }
+
+  HWY_INLINE Floats operator[](Index i) const { return has_32_registers ? held_[i] : load(i); }
+  HWY_INLINE void set(Index i, Floats values) {
+    if constexpr (has_32_registers) {
+      held_[i] = values;
+    } else {
+      store(i, values);
+    }
+  }
+
+ private:
+  [[nodiscard]] HWY_INLINE Floats load(Index i) const {
+    return hn::Load(f32_tag, memory_ + (i * lane_count));
+  }
+  HWY_INLINE void store(Index i, Floats values) {
+    hn::Store(values, f32_tag, memory_ + (i * lane_count));
+  }
+
+  static constexpr Index held_count = has_32_registers ? estimated_vectors : 0;
+  float* memory_;
+  std::array<Floats, held_count> held_;
+};
+
+/// Adds `terms` terms to some rows of estimates. Their travels lie `band_area` behind them, and
+/// lack the latest estimate: that is counted during the next block, on units that do not multiply.
 template <Index block_terms, typename Element>
 HWY_NOINLINE HWY_FLATTEN void estimate_rows(const Element* a, const Element* b, Index terms,
                                             float* estimates) {
-  constexpr Index step = block_terms * band_lines / (std::is_same_v<Element, float> ? 1 : 2);
-  const auto place = [&](Index r, Index v) {
-    return estimates + (r * band_lines) + (v * lane_count);
-  };
-  [[maybe_unused]] BlockTotals sums;
-  [[maybe_unused]] BlockTotals travels;
-  const auto load = [&](Index r, Index v) HWY_ATTR {
-    sums[r][v] = hn::Load(f32_tag, place(r, v));
-    travels[r][v] = hn::Load(f32_tag, place(r, v) + band_area);
-  };
-  const auto store = [&](Index r, Index v) HWY_ATTR {
-    hn::Store(sums[r][v], f32_tag, place(r, v));
-    hn::Store(travels[r][v], f32_tag, place(r, v) + band_area);
-  };
-  if constexpr (has_32_registers) for_each_estimate(load);
-  for (Index term = 0; term < terms; term += block_terms, a += step, b += step) {
-    const BlockTotals totals = block_totals<block_terms>(a, b);
-    for_each_estimate([&](Index r, Index v) HWY_ATTR {
-      if constexpr (!has_32_registers) load(r, v);
-      sums[r][v] = hn::Add(sums[r][v], totals[r][v]);
-      travels[r][v] = travelled(travels[r][v], sums[r][v]);
-      if constexpr (!has_32_registers) store(r, v);
-    });
+  constexpr Index steps = block_terms / (std::is_same_v<Element, float> ? 1 : 2);
+  HeldVectors sums(estimates);
+  HeldVectors travels(estimates + band_area);
+  for (Index term = 0; term < terms; term += block_terms) {
+    sums.start_round();
+    travels.start_round();
+    std::array<Floats, estimated_vectors> totals{};
+    AMP_REGRESS_UNROLL for (Index k = 0; k < steps; ++k) {
+      AMP_REGRESS_UNROLL for (Index i = 0; i < estimated_vectors; ++i) {
+        totals[i] = pinned(
+            add_step(totals[i], k, a + (i / band_vectors), b + (i % band_vectors * lane_count)));
+      }
+      const Index end = (k + 1) * estimated_vectors / steps;
+      AMP_REGRESS_UNROLL for (Index i = k * estimated_vectors / steps; i < end; ++i) {
+        travels.set(i, pinned(travelled(travels[i], sums[i])));
+      }
+    }
+    AMP_REGRESS_UNROLL for (Index i = 0; i < estimated_vectors; ++i) {
+      sums.set(i, hn::Add(sums[i], totals[i]));
+    }
+    a += steps * band_lines;
+    b += steps * band_lines;
   }
-  if constexpr (has_32_registers) for_each_estimate(store);
+  sums.write_back();
+  travels.write_back();
 }
 
 template <Index block_terms, Terms kind>
@@ -140,9 +157,9 @@ void find_doubtful(const BandProduct& given, const float* estimates, DoubtfulSum
     AMP_REGRESS_UNROLL for (Index column = 0; column < band_lines; column += lane_count) {
       const Index at = (row * band_lines) + column;
       const Floats sum = hn::Load(f32_tag, estimates + at);
-      const Floats error =
-          hn::MulAdd(hn::Load(f32_tag, estimates + band_area + at), per_travel,
-                     hn::Mul(hn::LoadU(f32_tag, &work.right->norms[column]), per_norm));
+      const Floats travel = travelled(hn::Load(f32_tag, estimates + band_area + at), sum);
+      const Floats error = hn::MulAdd(
+          travel, per_travel, hn::Mul(hn::LoadU(f32_tag, &work.right->norms[column]), per_norm));
       const Floats bias = hn::Add(hn::LoadU(f32_tag, work.column_biases + column),
                                   hn::Set(f32_tag, work.row_biases[row]));
       hn::Store(sum, f32_tag, work.sums + (row * sum_row_stride) + column);
