@@ -68,8 +68,8 @@ def with_wide_operands(project: Project, source: Source, statement: Node) -> Ite
     shared = [name for name in dict.fromkeys(names) if _is_worth_rebinding(source, statement, name)]
     if shared:
         others = [each for each in operands if source.text_of(each) not in shared]
-        line = f"{', '.join(shared)} = {', '.join(f'{name}.float()' for name in shared)}"
-        yield Change(text, [source.insert_before(statement, line), *widened(source, others)])
+        line = source.insert_before(statement, _rebinding(shared))
+        yield Change(text, [line, *widened(source, others)])
     if operands:
         yield Change(text, widened(source, operands))
 
@@ -115,8 +115,7 @@ def with_wide_function(project: Project, source: Source, statement: Node) -> Ite
         elif not any(is_written(source, each) for each in uses):
             shared.append(name)
     if shared:
-        line = f"{', '.join(shared)} = {', '.join(f'{name}.float()' for name in shared)}"
-        edits.append(source.insert_before(first, line))
+        edits.append(source.insert_before(first, _rebinding(shared)))
     owner = source.parent(source.parent(function))
     kind = f"{owner.name.value}." if isinstance(owner, cst.ClassDef) else ""
     if edits:
@@ -151,6 +150,10 @@ def narrow_parameters(source: Source, function: cst.FunctionDef) -> list[str]:
     values = source.values[seen[0]] if seen else {}
     names = (each.name.value for each in source.all(cst.Param, function.params))
     return [x for x in names if x in values and values[x].kind == "tensor" and values[x].is_narrow]
+
+
+def _rebinding(names: list[str]) -> str:
+    return f"{', '.join(names)} = {', '.join(f'{name}.float()' for name in names)}"
 
 
 def _is_narrow_tensor(source: Source, node: Node) -> bool:

@@ -25,10 +25,12 @@ _SETTING = re.compile(
 )
 # As in `--fp16`, `fp16: true`, and DeepSpeed's `"fp16": {"enabled": true}`.
 _IS = r"""[ \t]*[:=]\s*(?:\{\s*"enabled":\s*)?"""
+_OFF_FOR = {"true": "false", "True": "False", "TRUE": "FALSE", "yes": "no", "on": "off"}
+_ON, _OFF = "|".join(_OFF_FOR), "|".join(_OFF_FOR.values())
 _SWITCH = re.compile(
-    rf"""--(\w+)\b(?:[ =]([Tt]rue)\b|(?![ =]?[Ff]alse|[-=]))|\b(\w+)["']?{_IS}([Tt]rue)\b"""
+    rf"""--(\w+)\b(?:[ =]([Tt]rue)\b|(?![ =]?[Ff]alse|[-=]))|\b(\w+)["']?{_IS}({_ON})\b"""
 )
-_OPPOSITE = {"true": "false", "True": "False", "false": "true", "False": "True"}
+_OPPOSITE = _OFF_FOR | {off: on for on, off in _OFF_FOR.items()}
 
 
 def with_options(
@@ -107,7 +109,7 @@ def _edits_of_configs(
             switch, value = (1, 2) if found[1] else (3, 4)
             if (other := new_flag(found[switch])) is None:
                 continue
-            off = re.search(rf"""\b{other}["']?{_IS}([Ff]alse)\b""", text) if other else None
+            off = re.search(rf"""\b{other}["']?{_IS}({_OFF})\b""", text) if other else None
             if other and not off:
                 yield Edit(file.path, *found.span(switch), other)
             elif found[value]:

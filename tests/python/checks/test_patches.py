@@ -199,6 +199,7 @@ def test_a_commands_own_words(command, wanted, expected):
         ("a.yaml", "mixed_precision: fp16\n", "fp32", 'mixed_precision: "no"\n'),
         ("a.yaml", "fp16: true\nbf16: false\n", "fp32", "fp16: false\nbf16: false\n"),
         ("a.yaml", "fp16: true\nbf16: false\n", "bf16", "fp16: false\nbf16: true\n"),
+        ("a.yaml", "fp16: yes\nbf16: FALSE\n", "bf16", "fp16: no\nbf16: TRUE\n"),
         ("a.json", '{"fp16": {"enabled": true}}', "bf16", '{"bf16": {"enabled": true}}'),
         (
             "a.sh",
