@@ -16,6 +16,7 @@ add_library(amp_regress_arithmetic STATIC
   product.cpp
   profile.cpp
   reference.cpp
+  scans.cpp
   summary.cpp
   threads.cpp
   vector_target.cpp)
@@ -25,8 +26,8 @@ target_link_libraries(amp_regress_arithmetic
   PRIVATE amp_regress::fmt amp_regress::hwy amp_regress::xxhash)
 
 compile_in_batches(amp_regress_arithmetic)
-# Highway includes the first once for each vector target, and the second has the same local names.
-set_source_files_properties(kernels/kernels.cpp kernels/scalar.cpp PROPERTIES
+# Highway includes the first two once for each vector target, and the third shares local names.
+set_source_files_properties(kernels/kernels.cpp scans.cpp kernels/scalar.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Emulated runs spend their time here, so this is optimised in every kind of build.
@@ -37,5 +38,5 @@ target_compile_options(amp_regress_arithmetic PRIVATE -O2)
 target_compile_definitions(amp_regress_arithmetic PRIVATE
   "HWY_DISABLED_TARGETS=((HWY_AVX3-1)|HWY_SSE4|HWY_SSSE3)")
 
-# Its loops over a row of scores are plain C++, which only -O3 vectorises.
-set_source_files_properties(attention.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-plt")
+# Their loops are plain C++, which only -O3 vectorises.
+set_source_files_properties(attention.cpp scans.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-plt")

@@ -1,5 +1,5 @@
-# Every value of every watched op passes through these loops.
-set_source_files_properties(diagnosis/observed/value_scan.cpp diagnosis/shadow/gap_scan.cpp PROPERTIES
+# Every tensor with a mask passes through its loop.
+set_source_files_properties(diagnosis/observed/value_scan.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 
 # The shadow is compiled apart from the rest, which halves the wait after an edit to either.

@@ -52,8 +52,6 @@ struct Finding {
   std::optional<Site> made_at;       ///< Of a running sum: the op that chose its format.
   std::optional<Fault> fault;        ///< The same, where it can be the place of a failed run.
   std::optional<Effect> effect;
-  /// It rests on a modelled error, and so goes if the shadow finds that its line does no harm.
-  bool can_be_refuted = false;
 };
 
 /// The same for the same damage by the same line, in whichever module, run or process.

@@ -49,8 +49,6 @@ void FindingSearch::examine(Tally& tally) {
   if (!is_whole_step_) return;  // The rest have to know where each value came from.
   find_lost_gradients(step, tally);
   find_merged_values(step, tally);
-  find_disagreement(step, tally);
-  find_cancellation(step, tally);
   find_lost_constants(step, tally);
 }
 

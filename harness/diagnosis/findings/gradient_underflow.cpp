@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "harness/diagnosis/observed/tensor_facts.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
@@ -14,13 +15,6 @@ namespace {
 constexpr Rule underflow_rule{FindingKind::lost_gradients, Cause::scale_too_low,
                               Persistence::lasting,
                               /*needs_most_calls=*/true};
-
-// Softmax leaves many tiny gradients whose loss is harmless, so these go by magnitude, not count.
-// The first is enough to explain a run that went wrong, and the second is a finding by itself.
-constexpr double harmful_flush = 0.1;
-constexpr double ruinous_flush = 0.5;
-// At this scale, what underflows is below 1.2e-10: about 1% of Adam's eps.
-constexpr double ample_scale = 256;
 
 constexpr std::size_t most_waiting = 20'000;
 
@@ -66,8 +60,8 @@ void GradientUnderflow::judge(Tally& tally) {
       fault.share = flushed / nonzero;
       fault.reference = statistics[4];
     }
-    if (!flush_ && magnitude > harmful_flush) flush_ = fault;
-    if (!(magnitude >= ruinous_flush) || fault.loss_scale >= ample_scale) {
+    if (!flush_ && magnitude > thresholds::harmful_flush) flush_ = fault;
+    if (!(magnitude >= thresholds::ruinous_flush) || fault.loss_scale >= thresholds::ample_scale) {
       tally.note_sound(underflow_rule, fault.site);
       continue;
     }

@@ -6,18 +6,12 @@
 #include <utility>
 
 #include "harness/diagnosis/findings/detectors.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
 
 constexpr Rule long_sum_rule{FindingKind::long_sums, Cause::sum_rounded_away};
-
-// Twelve times the error of rounding the exact sum once to bf16.
-constexpr double harmful_sum_error = 0.02;
-// Autograd sums a weight's gradients in 16 bits wherever autocast's cast is used many times, as in
-// any recurrent loop. A batch's own noise is larger than this.
-constexpr double harmful_error_of_shared_cast = 0.1;
-constexpr int fewest_terms = 16;
 
 // A chain of additions, beside the same chain without rounding.
 struct RunningSum {
@@ -32,7 +26,8 @@ struct RunningSum {
 
 void judge_sum(const Site& site, Format format, double error, const std::string& terms,
                const RunningSum& sum, Tally& tally) {
-  const bool is_harmful = error >= harmful_sum_error || (sum.terms > 0 && sum.counts && error > 0);
+  const bool is_harmful =
+      error >= thresholds::harmful_sum_error || (sum.terms > 0 && sum.counts && error > 0);
   if (!is_harmful) return tally.note_sound(long_sum_rule, site);
   Finding finding{.site = site,
                   .size = error,
@@ -50,13 +45,13 @@ bool is_gradient_of_cast(const TapeOp& op, const Tape& tape) {
 }
 
 void judge_sum(const RunningSum& sum, const Tape& tape, Tally& tally) {
-  if (sum.goes_on || sum.terms < fewest_terms || sum.largest == 0) return;
+  if (sum.goes_on || sum.terms < thresholds::fewest_terms || sum.largest == 0) return;
   std::vector<float> errors = sum.exact;
   for (std::size_t i = 0; i < errors.size(); ++i) {
     errors[i] = std::abs(errors[i] - sum.last->result.sample[i]);
   }
   const double error = root_mean_square(errors) / sum.largest;
-  if (error < harmful_error_of_shared_cast && is_gradient_of_cast(*sum.last, tape)) {
+  if (error < thresholds::harmful_error_of_shared_cast && is_gradient_of_cast(*sum.last, tape)) {
     return tally.note_sound(long_sum_rule, sum.last->site);
   }
   judge_sum(sum.last->site, sum.last->result.format, error, std::to_string(sum.terms), sum, tally);

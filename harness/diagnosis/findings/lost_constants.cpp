@@ -62,27 +62,29 @@ void judge_factor(const TapeOp& op, Tally& tally) {
 }
 
 // A batch seldom draws the first timesteps of a noise schedule, so the table itself is looked at.
-void judge_schedule(const TapeOp& complement, const ExaminedStep& step, Tally& tally) {
-  const int origin = step.errors.of(complement.inputs[0]).origin;
-  if (origin == nowhere || !complement.inputs[1].is_number() || complement.inputs[1].number != 1) {
+void judge_schedule(const TapeOp& complement, const Tape& tape, Tally& tally) {
+  const TapeOp* const use = singular_use_of(complement, tape).op;
+  if (use == nullptr || !complement.inputs[1].is_number() || complement.inputs[1].number != 1) {
     return;
   }
-  const TapeOp* lookup = step.tape.maker_of(complement.inputs[0]);
-  while (lookup != nullptr && (lookup->role == Role::copy || lookup->role == Role::move)) {
-    lookup = step.tape.maker_of(lookup->inputs[0]);
+  const TapeOp* lookup = nullptr;
+  const TapeOp* origin = nullptr;  // The earliest to give 16 bits.
+  for (const TapeOp* op = tape.maker_of(complement.inputs[0]);
+       op != nullptr &&
+       (op->role == Role::copy || op->role == Role::move || op->role == Role::lookup);
+       op = tape.maker_of(op->inputs[0])) {
+    if (op->role == Role::lookup && lookup == nullptr) lookup = op;
+    if (op->gives_16_bits()) origin = op;
   }
-  const TapeOp* const use = singular_use_of(complement, step.tape).op;
-  if (lookup == nullptr || lookup->role != Role::lookup || use == nullptr) return;
-  const Format format = step.errors.format_at(origin);
-  const auto is_one = [&](float value) { return round_to(format, value) == 1; };
+  if (lookup == nullptr || origin == nullptr) return;
+  const auto is_one = [&](float value) { return round_to(origin->result.format, value) == 1; };
   // The first may be meant to be 1.
   if (std::ranges::count_if(lookup->inputs[0].sample, is_one) < 2) return;
   const std::string text = fmt::format(
-      "{} turns the first entries of a schedule into 1: for those steps, {} is exactly 0, and {} "
-      "gets nothing to work on",
-      step.errors.describe(origin), op_and_line(complement.site), op_in_words(use->site));
-  tally.note_damage(idle_constant_rule,
-                    {.site = step.tape.ops[origin].site, .size = 1, .text = text});
+      "the first entries of a schedule are 1 in {}: for those steps, {} is exactly 0, and {} gets "
+      "nothing to work on",
+      name_of(origin->result.format), op_and_line(complement.site), op_in_words(use->site));
+  tally.note_damage(idle_constant_rule, {.site = origin->site, .size = 1, .text = text});
 }
 
 // It multiplies again and again, so its distance from 1 is what counts.
@@ -164,7 +166,7 @@ void find_lost_constants(const ExaminedStep& step, Tally& tally) {
   const std::vector<bool> is_constant = constants_in(step.tape);
   for (const TapeOp& op : step.tape.ops) {
     const bool is_used = op.site.phase == Phase::forward && op.matters;
-    if (is_used && op.role == Role::rsub) judge_schedule(op, step, tally);
+    if (is_used && op.role == Role::rsub) judge_schedule(op, step.tape, tally);
     if (is_used && op.role == Role::mul && op.gives_16_bits()) judge_factor(op, tally);
     if (!op.gives_16_bits() || op.site.phase == Phase::backward || op.inputs.empty()) continue;
     judge_16_bit_op(op, is_constant, step, tally);

@@ -6,20 +6,18 @@
 #include <utility>
 
 #include "harness/diagnosis/findings/detectors.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
 
 constexpr Rule lost_update_rule{FindingKind::lost_updates, Cause::updates_rounded_away};
 
-// By magnitude, not by count: every optimiser has many tiny updates that carry no weight.
-constexpr double harmful_update_loss = 0.5;
-
 enum class Updated : std::uint8_t { weights, state, running_statistics };
 
 void judge_update(const Site& site, const StateChange& change, double share, Format format,
                   Updated what, Tally& tally) {
-  if (share < harmful_update_loss) return tally.note_sound(lost_update_rule, site);
+  if (share < thresholds::harmful_update_loss) return tally.note_sound(lost_update_rule, site);
   const std::string dtype(name_of(format));
   const std::string text = fmt::format(
       "{} of the updates to {} {} were rounded away: they reach {:.2g}, which is under half the "

@@ -13,18 +13,7 @@ namespace amp_regress {
 namespace {
 
 constexpr Rule merged_rule{FindingKind::merged_values, Cause::lost_precision};
-constexpr Rule coarse_rule{FindingKind::merged_values, Cause::lost_precision};
-constexpr Rule feature_rule{FindingKind::merged_values, Cause::lost_precision, Persistence::always};
-
-// As a root mean square, an error is 0.29 of the distance between neighbouring values. So these
-// are distances of half a radian, of over one and a half, and of half a pixel.
-constexpr double harmful_radians = 0.15;
-constexpr double harmful_units = 0.45;
-constexpr double harmful_pixels = 0.15;
-// Below this, rounding adds under 4% to the variance of a feature.
-constexpr double harmful_feature_noise = 0.2;
-// A stored frequency is off in the same way at every position, which matters only far out.
-constexpr double harmful_stored_radians = 0.5;
+constexpr Rule label_rule{FindingKind::merged_values, Cause::lost_precision};
 
 struct Merge {
   double share = 0;  ///< Of the distinct values, those that are distinct no more.
@@ -123,39 +112,7 @@ void judge_labels(const TapeOp& op, const Tape& tape, Tally& tally) {
       fmt::format("{} of these integers change in {}, ahead of {}: {:.7g} becomes {:.7g}",
                   percent(share), name_of(op.result.format), op_and_line(use->site),
                   op.exact_at(changed[0]), op.result.at(changed[0]));
-  tally.note_damage(coarse_rule, {.site = op.site, .size = share, .text = text});
-}
-
-// A model's input, such as a latitude or a year, tells its examples apart only by its last digits.
-// Wide rows are embeddings, which have idle channels; and sines rest near 1.
-void judge_features(const TapeOp& cast, const ExaminedStep& step, Tally& tally) {
-  const TapeOperand& input = cast.inputs[0];
-  constexpr std::int64_t most_features = 32;
-  if (input.requires_grad || input.is_number() || step.errors.of(input).evaluated_in ||
-      step.tape.values[input.value].owner || input.last_size > most_features) {
-    return;
-  }
-  const std::size_t columns = input.last_size == 1 ? 1 : cast.result.row_length;
-  if (input.sample.size() < run_length * columns) return;
-  for (std::size_t column = 0; column < columns; ++column) {
-    std::vector<float> values;
-    std::vector<float> errors;
-    for (std::size_t i = column; i < input.sample.size(); i += columns) {
-      values.push_back(input.sample[i]);
-      if (!is_masked(values.back()))
-        errors.push_back(std::abs(cast.result.sample[i] - values.back()));
-    }
-    const double size = root_mean_square(values);
-    const double spread = deviation_of(values);
-    const double share = root_mean_square(errors) / spread;
-    if (size <= 1.01 || spread <= 0x1p-20 * size || !(share >= harmful_feature_noise)) continue;
-    const std::string text = fmt::format(
-        "an input near {:.5g} differs by only {:.2g} between examples, and rounding to {} is {} of "
-        "that",
-        values[0], spread, name_of(cast.result.format), percent(std::min(share, 1.0)));
-    return tally.note_damage(feature_rule, {.site = cast.site, .size = share, .text = text});
-  }
-  tally.note_sound(feature_rule, cast.site);
+  tally.note_damage(label_rule, {.site = op.site, .size = share, .text = text});
 }
 
 // A ramp that was rounded before the step, as ALiBi's bias is with its model, has become stairs.
@@ -203,47 +160,6 @@ void judge_merge(const TapeOp& op, const Tape& tape, Tally& tally) {
   tally.note_damage(merged_rule, {.site = op.site, .size = merge->share, .text = text});
 }
 
-// `scale` turns the operand's values into `unit`s.
-void judge_coarseness(const TapeOp& op, const TapeOperand& operand, double scale, double harmful,
-                      std::string_view unit, const ExaminedStep& step, Tally& tally) {
-  const RoundingError& error = step.errors.of(operand);
-  if (error.origin == nowhere) return;
-  const TapeOp& origin = step.tape.ops[error.origin];
-  if (op.role == Role::periodic && step.errors.is_stored(error.origin) && !origin.gives_16_bits()) {
-    harmful = harmful_stored_radians;
-  }
-  double largest = 0;
-  std::size_t coarse = 0;
-  for (const double value : operand.sample) {
-    if (!std::isfinite(value)) continue;
-    largest = std::max(largest, std::abs(value));
-    coarse += scale * error.at(value) >= harmful ? 1 : 0;
-  }
-  // One outlier is not enough, but of a table of angles only the highest frequencies are coarse.
-  if (coarse == 0 || 100 * coarse < operand.sample.size()) {
-    return tally.note_sound(coarse_rule, origin.site);
-  }
-  const double size = scale * error.at(largest);
-  const std::string text = fmt::format(
-      "{} moves the inputs of {} by about {:.2g} {} where they reach {:.4g}, so "
-      "neighbours cannot be told apart",
-      step.errors.describe(error.origin), op_and_line(op.site), size, unit, largest);
-  tally.note_damage(coarse_rule, {.site = origin.site, .size = size, .text = text});
-}
-
-void judge_use(const TapeOp& op, const ExaminedStep& step, Tally& tally) {
-  // Indices also do their harm in counts and in files.
-  const bool gives_integers = op.role == Role::copy && op.result.is_integer;
-  if (gives_integers || (op.role == Role::to_whole && op.matters)) {
-    judge_coarseness(op, op.inputs[0], 1, harmful_units, "units", step, tally);
-  } else if (op.role == Role::periodic && (op.matters || op.name == "polar")) {
-    judge_coarseness(op, op.inputs.back(), 1, harmful_radians, "radians", step, tally);
-  } else if (op.role == Role::grid_sample && op.matters && op.inputs.size() > 1) {
-    const double pixels = static_cast<double>(op.inputs[0].last_size) / 2;
-    judge_coarseness(op, op.inputs[1], pixels, harmful_pixels, "pixels", step, tally);
-  }
-}
-
 }  // namespace
 
 void find_merged_values(const ExaminedStep& step, Tally& tally) {
@@ -255,15 +171,10 @@ void find_merged_values(const ExaminedStep& step, Tally& tally) {
     // Arithmetic counts where it shifts or scales by a number, as in `positions + offset`.
     const bool mixes = is_elementwise(op.role) && op.role != Role::copy && op.inputs[1].count > 1;
     if (lists_values && !mixes && op.matters && op.rounds()) judge_merge(op, step.tape, tally);
-    if (op.role == Role::copy && op.matters && op.rounds()) {
-      judge_labels(op, step.tape, tally);
-      judge_features(op, step, tally);
-    }
+    if (op.role == Role::copy && op.matters && op.rounds()) judge_labels(op, step.tape, tally);
     for (const TapeOperand& input : op.inputs) {
       if (op.matters && is_16_bit(input.format)) judge_stored_ramp(op, input, step.tape, tally);
     }
-
-    judge_use(op, step, tally);
   }
 }
 

@@ -13,12 +13,12 @@
 #include "harness/diagnosis/observed/tensor_facts.h"
 #include "harness/dispatch/op_hook.h"
 #include "harness/dispatch/tensor_elements.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
 
 constexpr Rule opaque_update_rule{FindingKind::lost_updates, Cause::updates_rounded_away};
-constexpr double harmful_opaque_loss = 0.5;
 constexpr std::int64_t weights_in_sample = 1 << 14;
 
 // An odd step, so that the sample is not a few columns of a matrix.
@@ -98,7 +98,7 @@ void OpaqueUpdates::end_step(const SiteTracker& sites, Tally& tally) {
     if (!loss) continue;
     Site& site = weights.site;
     if (site.code.source.file.empty()) site.code = sites.code();
-    if (loss->share < harmful_opaque_loss) {
+    if (loss->share < thresholds::harmful_update_loss) {
       tally.note_sound(opaque_update_rule, site);
       continue;
     }

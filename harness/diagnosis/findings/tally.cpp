@@ -44,7 +44,7 @@ std::vector<Finding> Tally::findings() const {
     const bool is_usual = 2 * count.damaged_steps >= count.steps;
     const bool persists =
         std::array{is_usual || count.latest_in_a_row >= 2, is_usual && count.first_was_damaged,
-                   count.first_was_damaged, count.damaged_steps == count.steps, true}
+                   count.damaged_steps == count.steps, true}
             .at(static_cast<std::size_t>(std::get<const Rule*>(key)->persistence));
     if (count.finding && persists) findings.push_back(*count.finding);
   }

@@ -14,8 +14,7 @@ namespace amp_regress {
 /// When damage at one place comes from the code, and not the chance of one batch.
 enum class Persistence : std::uint8_t {
   lasting,         ///< In half of the steps, or in the latest two: a counter stalls late.
-  from_the_start,  ///< In half of the steps, the first among them: training shrinks residuals.
-  at_the_start,    ///< In the first step: training then moves on from what was evaluated earlier.
+  from_the_start,  ///< In half of the steps, the first among them.
   always,
   once,  ///< In any step: no sound code does this to any batch.
 };

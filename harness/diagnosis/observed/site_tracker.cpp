@@ -222,7 +222,9 @@ std::unordered_map<const void*, NamedMemory> SiteTracker::named_memory() const {
   for (const auto& [name, weak] : names_) {
     const at::Tensor named(weak.lock());
     if (!is_watchable(named)) continue;
-    memory.try_emplace(storage_key(named), module_of_state(name), named.requires_grad());
+    // A frozen parameter was trainable once, and autograd still has a record of it.
+    const bool is_buffer = named.unsafeGetTensorImpl()->autograd_meta() == nullptr;
+    memory.try_emplace(storage_key(named), module_of_state(name), named.requires_grad(), is_buffer);
   }
   return memory;
 }

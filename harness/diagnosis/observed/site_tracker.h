@@ -32,6 +32,7 @@ inline bool is_in_other_model(const std::string& path) { return path.starts_with
 struct NamedMemory {
   std::string module;
   bool is_trained = false;
+  bool is_buffer = false;
 };
 
 /// What a SiteTracker knew when an op ran.

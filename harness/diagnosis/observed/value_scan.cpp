@@ -5,21 +5,14 @@
 #include <bit>
 #include <cstring>
 #include <functional>
-#include <limits>
 #include <mutex>
 #include <type_traits>
 
+#include "harness/arithmetic/scans.h"
 #include "harness/arithmetic/threads.h"
 
 namespace amp_regress {
 namespace {
-
-// Maps a value's bits to an integer that sorts like the value, with NaNs beyond the infinities,
-// and back.
-template <typename Bits>
-Bits ordered(Bits bits) {
-  return static_cast<Bits>(bits < 0 ? bits ^ std::numeric_limits<Bits>::max() : bits);
-}
 
 template <typename Bits>
 Bits key_at(const void* data, std::int64_t index) {
@@ -41,24 +34,22 @@ struct Piece {
 };
 
 template <typename Bits>
-Piece<Bits> scan_piece(const void* data, std::int64_t first, std::int64_t end, Bits infinity) {
+Piece<Bits> scan_piece(Elements values, std::int64_t first, std::int64_t end, Bits infinity) {
+  const void* const data = values.data;
   const auto minus_infinity = static_cast<Bits>(~infinity);
-  Bits lowest = infinity;
-  Bits highest = minus_infinity;
-  for (std::int64_t i = first; i < end; ++i) {
-    const Bits key = key_at<Bits>(data, i);
-    lowest = std::min(lowest, key);
-    highest = std::max(highest, key);
+  const auto [least, greatest] =
+      ordered_ends({static_cast<const Bits*>(data) + first, values.storage}, end - first);
+  if (least > minus_infinity && greatest < infinity) {
+    return {static_cast<Bits>(least), static_cast<Bits>(greatest)};
   }
-  if (lowest > minus_infinity && highest < infinity) return {lowest, highest};
 
   // This loop has no branch, and its counts are as wide as its values, so it is vectorised too.
   using Count = std::conditional_t<sizeof(Bits) == 1, std::int16_t, Bits>;
   Count finite = 0;
   Count positive = 0;
   Count negative = 0;
-  lowest = infinity;
-  highest = minus_infinity;
+  Bits lowest = infinity;
+  Bits highest = minus_infinity;
   for (std::int64_t i = first; i < end; ++i) {
     const Bits key = key_at<Bits>(data, i);
     const auto if_finite = static_cast<Bits>(-Bits{key > minus_infinity} & -Bits{key < infinity});
@@ -74,7 +65,7 @@ Piece<Bits> scan_piece(const void* data, std::int64_t first, std::int64_t end, B
 }
 
 template <typename Bits, typename Decode>
-ValueRange scan(const void* data, std::int64_t count, Bits infinity, Decode value_of) {
+ValueRange scan(Elements values, std::int64_t count, Bits infinity, Decode value_of) {
   constexpr std::int64_t size = Piece<Bits>::size;
   constexpr double multiply_adds_per_value = 4;
   ValueRange range{.count = count};
@@ -82,7 +73,8 @@ ValueRange scan(const void* data, std::int64_t count, Bits infinity, Decode valu
   auto highest = static_cast<Bits>(~infinity);
   std::mutex mutex;
   const auto add_piece = [&](std::int64_t i) {
-    const Piece<Bits> piece = scan_piece(data, i * size, std::min((i + 1) * size, count), infinity);
+    const Piece<Bits> piece =
+        scan_piece(values, i * size, std::min((i + 1) * size, count), infinity);
     const std::scoped_lock lock(mutex);
     lowest = std::min(lowest, piece.lowest);
     highest = std::max(highest, piece.highest);
@@ -102,9 +94,9 @@ ValueRange scan(const void* data, std::int64_t count, Bits infinity, Decode valu
 ValueRange scan_fp8(Elements values, std::int64_t count) {
   // e4m3 has no infinities, so the pattern after its largest value is NaN.
   const bool is_e4m3 = values.storage == Format::e4m3;
-  ValueRange range = scan<std::int8_t>(
-      values.data, count, is_e4m3 ? 0x7f : 0x7c,
-      [&](std::int8_t bits) { return decode(values.storage, static_cast<std::uint8_t>(bits)); });
+  ValueRange range = scan<std::int8_t>(values, count, is_e4m3 ? 0x7f : 0x7c, [&](std::int8_t bits) {
+    return decode(values.storage, static_cast<std::uint8_t>(bits));
+  });
   if (is_e4m3) {
     range.nans = range.nonfinite();
     range.positive_infinities = range.negative_infinities = 0;
@@ -117,11 +109,11 @@ ValueRange scan_fp8(Elements values, std::int64_t count) {
 ValueRange scan_values(Elements values, std::int64_t count) {
   if (is_fp8(values.storage)) return scan_fp8(values, count);
   if (values.storage == Format::fp32) {
-    return scan<std::int32_t>(values.data, count, 0x7f800000,
+    return scan<std::int32_t>(values, count, 0x7f800000,
                               [](std::int32_t bits) { return std::bit_cast<float>(bits); });
   }
   const std::int16_t infinity = values.storage == Format::fp16 ? 0x7c00 : 0x7f80;
-  return scan(values.data, count, infinity, [&](std::int16_t bits) {
+  return scan(values, count, infinity, [&](std::int16_t bits) {
     return decode(values.storage, static_cast<std::uint16_t>(bits));
   });
 }

@@ -36,9 +36,10 @@ int CodePlaces::origin_of(const Site& site) {
   const SourceLine& line = site.code.source;
   const bool has_line = !line.file.empty();
   const std::string module = has_line && !is_layer_call(site) ? "" : site.path();
-  return origin_numbers_
-      .try_emplace({line, module, has_line ? "" : site.op}, origin_numbers_.size())
-      .first->second;
+  const auto [entry, is_new] =
+      origin_numbers_.try_emplace({line, module, has_line ? "" : site.op}, origins_.size());
+  if (is_new) origins_.emplace_back();
+  return entry->second;
 }
 
 void Blame::add_share(const Share& share) {
@@ -67,7 +68,7 @@ void Blame::add_shares(const Blame& other, double weight) {
 
 void Blame::note_gain(int place, double gain) {
   for (Share& share : shares) {
-    if (gain <= share.gain) continue;
+    if (gain <= share.gain || share.has_passed_layer) continue;
     share.magnifier = place;
     share.gain = gain;
   }

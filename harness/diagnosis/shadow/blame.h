@@ -6,6 +6,7 @@
 
 #include <compare>
 #include <map>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -26,6 +27,24 @@ struct CodePlace {
   /// Root mean squares, from the call whose own error was the largest.
   double size = 0;
   double own_error = 0;
+  bool reads_stored_rounding = false;  ///< Its error is assumed, and not measured.
+  /// Whether its first call set two evaluations against each other that agree only in fp32.
+  std::optional<bool> shows_disagreement;
+};
+
+enum class DigitLoss : std::uint8_t {
+  none,
+  cancellation,  ///< It has made up a good part of some later value.
+  disagreement,  ///< It was all that told two evaluations of one thing apart.
+};
+
+/// What the run has shown of one origin's rounding.
+struct Origin {
+  /// It multiplies by a weight or adds to a residual stream, as every network does in 16 bits.
+  bool is_layer = false;
+  DigitLoss loss = DigitLoss::none;
+  int lost_at = -1;  ///< The place where that first showed.
+  double noise = 0;  ///< The rounding's share of the value there.
 };
 
 /// Numbers the places, and their origins. An origin is what a user can put in fp32: a line, in all
@@ -48,8 +67,12 @@ class CodePlaces {
   [[nodiscard]] Site site_now(int place) const;
   [[nodiscard]] bool is_layer_call(const Site& site) const;
 
+  Origin& origin(int number) { return origins_[number]; }
+  [[nodiscard]] const Origin& origin(int number) const { return origins_[number]; }
+
  private:
   const SiteTracker& sites_;
+  std::vector<Origin> origins_;
   std::vector<CodePlace> places_;
   std::map<std::tuple<int, const char*, std::size_t, const void*, Phase>, int> place_numbers_;
   std::map<std::tuple<SourceLine, std::string, std::string>, int> origin_numbers_;
@@ -63,6 +86,8 @@ struct Share {
   double part = 0;     ///< Of `Blame::error`.
   int magnifier = -1;  ///< The place that has multiplied it most since, if any stands out.
   double gain = 1;     ///< By how much.
+  /// It has gone through a layer since, and is now part of the noise that every network has.
+  bool has_passed_layer = false;
 };
 
 /// Both sums are of squares, so that independent errors add up.

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "harness/trace/shadow_thresholds.h"
+#include "harness/diagnosis/observed/masks.h"
+#include "harness/dispatch/tensor_elements.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
@@ -36,7 +38,50 @@ void add_own_errors(std::vector<at::Tensor>& wide, const WideOp& op,
   }
 }
 
+// These sum in fp32, so their own error is that of rounding their twin. That spares a second run.
+bool rounds_only_its_result(const WideOp& op) {
+  return op.rounding() == Format::bf16 &&
+         (op.traits().role == Role::product || op.traits().name == "convolution_backward" ||
+          (op.traits().treatment == Treatment::attention && !op.hides_dropout()));
+}
+
+// As `x @ weight` is. Scores such as `q @ k.T` and angles such as `positions @ rates` are not.
+bool multiplies_by_weight(const WideOp& op, int learned_inputs) {
+  if (!op.traits().product || op.inputs().size() < 2) return false;
+  const bool is_outer = op.traits().product == Operation::matrix_product &&
+                        op.inputs().back().dim() > 1 && op.inputs().back().size(-2) == 1;
+  return learned_inputs < 2 && !is_outer;
+}
+
+// Each value moves by up to half a spacing. Masks, small counts and powers of two have lost
+// nothing.
+at::Tensor before_one_rounding(const at::Tensor& values) {
+  const int bits = limits_of(storage_of(values.scalar_type())).fraction_bits;
+  const at::Tensor wide = widened(values);
+  const auto [digits, exponents] = at::frexp(wide);
+  const at::Tensor is_whole = wide.frac().eq(0) & exponents.le(bits + 1);
+  const at::Tensor is_exact = is_whole | (digits * 16).frac().eq(0) | wide.le(-least_mask_size);
+  constexpr double golden_ratio = 0.6180339887;  // Its multiples spread evenly.
+  const at::Tensor shifts = (at::arange(wide.numel(), wide.options()) * golden_ratio).frac() - 0.5;
+  const at::Tensor spacings = at::exp2((exponents - bits - 1).to(at::kFloat));
+  return wide.where(is_exact, wide + shifts.view(wide.sizes()) * spacings);
+}
+
 }  // namespace
+
+void Follower::assume_one_rounding(const at::Tensor& buffer, const ObservedOp& reader, Role role) {
+  const int place = places_.place_of(reader, role);
+  places_[place].format = storage_of(buffer.scalar_type());
+  places_[place].reads_stored_rounding = true;
+  const at::Tensor whole = whole_storage_of(buffer);
+  Versions values{before_one_rounding(whole)};
+  for (std::size_t version = 1; version < version_count; ++version) {
+    if (ledger_.is_exact_in(version, places_[place].origin)) values.at(version) = values[0].clone();
+  }
+  Twin& twin = twins_.store(whole, values);
+  twin.blame = measure(whole, values[0],
+                       {.sources = std::make_shared<std::vector<Source>>(), .place = place});
+}
 
 bool Follower::reads_twin(const WideOp& op) const {
   return std::ranges::any_of(
@@ -78,13 +123,16 @@ Versions Follower::values_of(const WideOp& op, std::size_t index,
 
 Follower::Source Follower::measure(const at::Tensor& real, const at::Tensor& exact,
                                    Attribution result) {
-  const at::Tensor ours = widened(real);
-  result.whole = meter_.gap(ours, twins_.version_of(real, 0), Masks::leave_out);
+  const at::Tensor twin = twins_.version_of(real, 0);
+  result.whole = meter_.gap(real, twin, Masks::leave_out);
   if (exact.defined()) {
     result.own = result.sources->empty()
                      ? result.whole
-                     : meter_.gap(ours, exact.to(real.device()), Masks::leave_out);
+                     : meter_.gap(real, exact.to(real.device()), Masks::leave_out);
+  } else if (result.rounds_once) {
+    result.own = meter_.gap(twin.to(real.scalar_type()), twin, Masks::leave_out);
   }
+  if (result.is_ratio) result.from_one = meter_.gap(at::ones_like(twin), twin, Masks::leave_out);
   auto blame = std::make_shared<Blame>();
   meter_.then([this, blame, result] { *blame = blame_for(result); });
   return blame;
@@ -95,17 +143,26 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
   const int place = places_.place_of(observed, op.traits().role);
   if (format) places_[place].format = *format;
   const auto sources = std::make_shared<std::vector<Source>>();
-  bool follows_product = op.traits().product.has_value();
-  bool is_constant = !follows_product && op.written() == 0;
+  int learned_inputs = 0;
+  bool is_constant = !op.traits().product && op.written() == 0;
   for (const at::Tensor& input : op.inputs()) {
     const Twin* const twin = twins_.find(input);
     if (twin == nullptr) continue;
     sources->push_back(twin->blame);
-    follows_product |= twin->follows_product;
+    learned_inputs += twin->follows_product ? 1 : 0;
     is_constant &= twin->is_constant;
   }
+  const bool is_forward = places_[place].site.phase == Phase::forward;
+  const bool is_layer = is_forward && multiplies_by_weight(op, learned_inputs);
+  const bool is_residual = is_forward && op.traits().role == Role::add && learned_inputs == 2 &&
+                           op.results()[0].dim() > 2;
+  places_.origin(places_[place].origin).is_layer |= is_layer || is_residual;
+  const bool rounds_once =
+      rounds_only_its_result(op) && !sources->empty() && !ledger_.has_suspects();
   std::vector<at::Tensor> local;
-  if (format || op.hides_dropout()) local = op.run([](const at::Tensor&) { return at::Tensor(); });
+  if ((format && !rounds_once) || op.hides_dropout()) {
+    local = op.run([](const at::Tensor&) { return at::Tensor(); });
+  }
   const auto wide = versions_of(op, places_[place].origin, local);
   if (op.hides_dropout()) local.clear();  // Without its mask, the op's own error is unknown.
   // A copy that rounds nothing has its input's error.
@@ -125,13 +182,48 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
         .written = std::min(
             1.0, static_cast<double>(real.nbytes()) / static_cast<double>(real.storage().nbytes())),
         .place = place,
-        .adds = op.traits().adds};
+        .adds = op.traits().adds,
+        .is_layer = is_layer,
+        .is_residual = is_residual,
+        .rounds_once = rounds_once,
+        .is_ratio = is_forward && op.traits().role == Role::div && learned_inputs > 0 &&
+                    op.inputs().size() == 2 && op.inputs()[0].sizes() == op.inputs()[1].sizes() &&
+                    !places_[place].shows_disagreement};
     Twin& twin = twins_.store(real, values);
     twin.is_constant = is_constant;
-    twin.follows_product = follows_product;
+    twin.follows_product = op.traits().product || learned_inputs > 0;
     twin.blame = only_copies && result.written == 1
                      ? sources->at(0)
                      : measure(real, counterpart_of(op, i, local), result);
+  }
+}
+
+// `blame` has only its inherited shares so far.
+void Follower::note_lost_digits(const Attribution& result, const Blame& blame) {
+  CodePlace& place = places_[result.place];
+  const bool takes_nats = place.role == Role::exponential || place.role == Role::softmax;
+  const Blame* const input = result.sources->empty() ? nullptr : result.sources->front().get();
+  // Later calls tell nothing, since training may move one side by less than a rounding.
+  if (!place.shows_disagreement) {
+    constexpr double same = thresholds::same_in_fp32 * thresholds::same_in_fp32;
+    const bool is_one =
+        result.from_one != nullptr && result.from_one->error() < same * std::min(blame.error, same);
+    const bool is_exponential_of_zero =
+        place.role == Role::exponential && input != nullptr && input->size < same * input->error;
+    place.shows_disagreement = is_one || is_exponential_of_zero;
+  }
+  for (const Share& share : blame.shares) {
+    if (share.has_passed_layer) continue;
+    Origin& origin = places_.origin(share.origin);
+    double noise = std::sqrt(share.part / std::max(blame.size, blame.error));
+    // In nats, an absolute error is a relative error of the probabilities.
+    if (takes_nats && input != nullptr) noise = std::sqrt(input->error * share.part / blame.error);
+    if (place.role == Role::logarithm) noise = std::sqrt(share.part);
+    const DigitLoss loss = *place.shows_disagreement ? DigitLoss::disagreement
+                           : noise >= thresholds::lost_digits && !origin.is_layer
+                               ? DigitLoss::cancellation
+                               : DigitLoss::none;
+    if (loss > origin.loss) origin = {origin.is_layer, loss, result.place, std::min(noise, 1.0)};
   }
 }
 
@@ -155,9 +247,16 @@ Blame Follower::blame_for(const Attribution& result) {
     if (inherited > 0) blame.add_shares(*source, inherited * weight_of(source) / weights);
   }
   CodePlace& place = places_[result.place];
-  if (inherited > 0 && blame.size > 0 && place.site.phase == Phase::forward) {
+  // A backward pass may work out a regression's residuals, or attention's probabilities, anew.
+  const bool may_magnify = (place.site.phase == Phase::forward && !result.is_residual) ||
+                           place.role == Role::residual_loss || place.role == Role::exponential;
+  if (inherited > 0 && blame.size > 0 && may_magnify) {
     const double gain = std::sqrt(inherited / blame.size) / worst_input;
     if (gain >= thresholds::notable_gain) blame.note_gain(result.place, gain);
+  }
+  if (may_magnify) note_lost_digits(result, blame);
+  for (Share& share : blame.shares) {
+    share.has_passed_layer |= result.is_layer && share.origin != place.origin;
   }
   if (own > 0) {
     blame.add_share(

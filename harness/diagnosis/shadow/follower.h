@@ -22,6 +22,10 @@ class Follower {
   /// twin.
   void follow(WideOp& op, const ObservedOp& observed, bool may_borrow);
 
+  /// For a buffer that was rounded before the watch began. Its digits are gone, so its twin is one
+  /// of the tensors that it could have been, and `reader` takes the blame.
+  void assume_one_rounding(const at::Tensor& buffer, const ObservedOp& reader, Role role);
+
  private:
   using Source = std::shared_ptr<const Blame>;
   /// Of one result, once its gaps are known.
@@ -31,8 +35,13 @@ class Follower {
     double written = 1;                 ///< The share that was.
     const Gap* whole = nullptr;
     const Gap* own = nullptr;
+    const Gap* from_one = nullptr;  ///< Of a ratio of two evaluations: its twin's distance from 1.
     int place = 0;
     bool adds = false;
+    bool is_layer = false;
+    bool is_residual = false;
+    bool rounds_once = false;
+    bool is_ratio = false;
   };
 
   std::array<std::vector<at::Tensor>, version_count> versions_of(
@@ -40,9 +49,10 @@ class Follower {
   Versions values_of(const WideOp& op, std::size_t index,
                      const std::array<std::vector<at::Tensor>, version_count>& wide,
                      bool may_borrow);
-  /// `exact` is the op's result in fp32 on its real inputs, if it rounds.
+  /// `exact` is the op's result in fp32 on its real inputs, where that was computed.
   Source measure(const at::Tensor& real, const at::Tensor& exact, Attribution result);
   Blame blame_for(const Attribution& result);
+  void note_lost_digits(const Attribution& result, const Blame& blame);
 
   CodePlaces& places_;
   const Ledger& ledger_;

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "harness/trace/shadow_thresholds.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
@@ -83,6 +83,57 @@ void Gauges::measure_variation(const at::Tensor& output, int number, double most
   meter_.then([this, gaps, number, most_error, weight = count_of(output)] {
     if (gaps.blame->relative_error() < most_error) enter(Subject::variation, number, gaps, weight);
   });
+}
+
+void Gauges::measure_difference(const at::Tensor& result, int place) {
+  meter_.then([this, gaps = gaps_of(result, Masks::leave_out), place, weight = count_of(result)] {
+    // A script that measures its own rounding error takes a difference that is 0 in fp32.
+    const Gap& gap = *gaps.of_version[0];
+    if (gap.roots[1] > thresholds::same_in_fp32 * gap.roots[0]) {
+      enter(Subject::results, place, gaps, weight);
+    }
+  });
+}
+
+void Gauges::measure_margin(const at::Tensor& side, const at::Tensor& difference, int place) {
+  meter_.then([this, gaps = gaps_of(side, Masks::leave_out), place, weight = count_of(side),
+               apart = twins_.find(difference)->blame] {
+    const Gap& gap = *gaps.of_version[0];
+    if (apart->size >= gap.error()) return;
+    enter(Subject::margins, place, gaps, weight).blame.size += weight * (1 - gap.size());
+  });
+}
+
+void Gauges::measure_integers(const at::Tensor& values, int place) {
+  constexpr double largest_index = 1 << 20;  // Beyond it, integers are numbers in fixed point.
+  const at::Tensor twin = twins_.version_of(values, 0);
+  at::Tensor counts = twin.abs() < largest_index;
+  // A network's pixels or samples are uncertain by more than a unit, unlike an index of its codes.
+  if (twins_.find(values)->follows_product) counts &= (twin - twin.round()).abs() < 1e-3;
+  const Gaps gaps = gaps_of(values, [&](const at::Tensor& ours, const at::Tensor& exact) {
+    return meter_.share_of(((ours - exact).abs() > 0.5) & counts);
+  });
+  meter_.then([this, gaps, place, weight = count_of(values)] {
+    enter(Subject::integers, place, gaps, weight);
+  });
+}
+
+void Gauges::measure_features(const at::Tensor& cast, int place) {
+  constexpr std::int64_t fewest_examples = 8;
+  constexpr std::int64_t most_examples = 256;
+  if (cast.dim() != 2 || cast.size(0) < fewest_examples) return;
+  const auto examples_in = [&](const at::Tensor& all) { return all.slice(0, 0, most_examples); };
+  const at::Tensor exact = examples_in(twins_.version_of(cast, 0));
+  const auto [spread, level] = at::std_mean(exact, at::IntArrayRef{0});
+  // Sines rest near 1, and a constant's spread is fp32's own noise.
+  const at::Tensor varies = (level.abs() > 1.01) & (spread > 0x1p-20 * level.abs());
+  const at::Tensor column = (level.abs() / spread).where(varies, 0).argmax().view({1});
+  const at::Tensor counts = varies.index_select(0, column);
+  const Gaps gaps = gaps_of(cast, [&](const at::Tensor& values, const at::Tensor& /*exact*/) {
+    return meter_.gap_in_variation(examples_in(values).index_select(1, column) * counts,
+                                   exact.index_select(1, column) * counts, 0);
+  });
+  meter_.then([this, gaps, place] { enter(Subject::feature, place, gaps, 1); });
 }
 
 void Gauges::measure_drift(const at::Tensor& tensor, const at::Tensor& at_first) {
@@ -189,8 +240,8 @@ void Gauges::measure_decisions(WideOp& op, int place) {
   }
   meter_.then(
       [this, gaps, trues, finds_buckets, sides, place, weight = count_of(result)]() mutable {
-        enter(Subject::decisions, place, gaps, weight);
         gaps.blame = std::ranges::max(sides, {}, &Blame::error);
+        enter(Subject::decisions, place, gaps, weight);
         if (finds_buckets) enter(Subject::buckets, place, gaps, weight);
         if (trues == nullptr) return;
         // Most answers of a comparison are the same, as in a table of overlaps, and tell nothing.

@@ -20,6 +20,15 @@ class Gauges {
   /// For what the code after a model takes out of 16 bits, such as a forecast in its own units.
   void measure_result(const at::Tensor& result, int place);
 
+  /// For an op after the model that may have taken a small difference.
+  void measure_difference(const at::Tensor& result, int place);
+  /// For a difference of two evaluations, such as a policy's and its reference's.
+  void measure_margin(const at::Tensor& side, const at::Tensor& difference, int place);
+  /// Counts the values that are nearer to another integer than their twins are.
+  void measure_integers(const at::Tensor& values, int place);
+  /// For a cast of a model's input. A year or a latitude tells examples apart by its last digits.
+  void measure_features(const at::Tensor& cast, int place);
+
   /// For a frozen tensor that has been written again, and held `at_first` when the step began.
   void measure_drift(const at::Tensor& tensor, const at::Tensor& at_first);
 

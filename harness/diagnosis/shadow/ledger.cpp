@@ -2,68 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <set>
 #include <utility>
 
 #include "harness/diagnosis/shadow/wording.h"
-#include "harness/trace/shadow_thresholds.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
-
-constexpr double never = std::numeric_limits<double>::infinity();
-
-struct SubjectRule {
-  EffectOn on;
-  double harmful_error = never;
-  double harmful_if_magnified = never;
-};
-
-SubjectRule rule_of(Subject subject) {
-  constexpr double magnified = thresholds::harmful_magnified_error;
-  constexpr std::array<SubjectRule, 10> rules{{
-      {EffectOn::gradients, thresholds::harmful_gradient_error, magnified},
-      {EffectOn::gradients, thresholds::harmful_gradient_error, magnified},
-      {EffectOn::choices, thresholds::harmful_choice_error},
-      {EffectOn::outputs, thresholds::harmful_output_error, magnified},
-      {EffectOn::outputs, thresholds::harmful_variation_error},
-      {EffectOn::state, std::numeric_limits<double>::min()},  // In fp32, it would not move at all.
-      {EffectOn::choices, never, thresholds::harmful_comparison_error},
-      {EffectOn::choices, thresholds::harmful_bucket_error},
-      {EffectOn::gradients},
-      {EffectOn::choices},
-  }};
-  return rules.at(static_cast<std::size_t>(subject));
-}
-
-double relative_error_in(Subject subject, double error, double size) {
-  if (size == 0) return 0;
-  return rule_of(subject).on == EffectOn::choices ? error / size : std::sqrt(error / size);
-}
-
-bool is_broken_ranking(const Blame& choices) {
-  return choices.error >=
-         std::max(thresholds::fewest_wrong_choices, thresholds::broken_choice_error * choices.size);
-}
-
-bool is_harmful(Subject subject, const Deviation& deviation, double largest_size) {
-  const Blame& blame = deviation.blame;
-  if (blame.shares.empty()) return false;
-  const double size = subject == Subject::gradients ? largest_size : blame.size;
-  const SubjectRule rule = rule_of(subject);
-  const double limit = blame.shares[0].gain >= thresholds::harmful_gain
-                           ? std::min(rule.harmful_error, rule.harmful_if_magnified)
-                           : rule.harmful_error;
-  if (relative_error_in(subject, blame.error, size) < limit) return false;
-  if (subject == Subject::comparisons || subject == Subject::buckets) {
-    return blame.error >= thresholds::fewest_wrong_choices;
-  }
-  return subject != Subject::choices || is_broken_ranking(blame) ||
-         ((deviation.is_trained_on || deviation.is_in_module) &&
-          blame.size >= thresholds::fewest_choices &&
-          deviation.scores.relative_error() >= thresholds::harmful_score_noise);
-}
 
 // Lost updates are measured where they happen, and fp8 and the loop's order have their own checks.
 bool can_be_tested(const Finding& finding) {
@@ -113,9 +59,7 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
   const Blame& blame = deviation.blame;
   ++history.steps;
   const int in_a_row = std::exchange(history.latest_in_a_row, 0);
-  if (!is_harmful(subject, deviation, history.largest_size)) return;
-  // Rounding to fp8 is coarse on purpose.
-  if (is_fp8((*places_)[blame.shares[0].place].format)) return;
+  if (!is_harmful(subject, deviation, history.largest_size, *places_)) return;
 
   const double error = relative_error_in(subject, blame.error, blame.size);
   Culprit culprit{.effect = {.on = rule_of(subject).on, .error = error}};
@@ -178,7 +122,7 @@ void Ledger::note_help(Subject subject, const Deviation& deviation) {
     if (!(without < thresholds::left_by_no_help * error)) continue;
     // A part, such as one module, is only quoted if the whole shows nothing.
     const auto merit = [](Subject of, const Effect& effect) {
-      return std::pair(of < Subject::module_gradients && of != Subject::variation,
+      return std::pair(of < Subject::integers && of != Subject::feature && of != Subject::variation,
                        effect.error - effect.without);
     };
     Test& test = tests_[suspects_[i].first];
@@ -189,33 +133,31 @@ void Ledger::note_help(Subject subject, const Deviation& deviation) {
   }
 }
 
-void Ledger::end_step(bool trains, bool complete) {
+void Ledger::end_step(bool trains) {
   trains_ = trains;
   std::map<Key, Deviation> step = std::exchange(step_, {});
   // The scaler skips such a step, or else it has a fault.
   const auto is_broken = [](const auto& entry) { return !std::isfinite(entry.second.blame.error); };
   if (std::ranges::any_of(step, is_broken)) return;
-  bool has_result = false;
-  for (const auto& [key, deviation] : step) {
+  for (auto& [key, deviation] : step) {
     const Subject subject = key.first;
-    const bool is_output = rule_of(subject).on == EffectOn::outputs;
-    const bool is_idle = rule_of(subject).on == EffectOn::choices &&
-                         subject != Subject::decisions && trains && !deviation.is_trained_on;
-    if (is_idle || deviation.blame.size == 0 || (is_output && trains)) continue;
-    has_result = has_result || is_output || subject == Subject::gradients;
+    const Counts counts = rule_of(subject).counts;
+    const bool is_idle =
+        counts == Counts::in_inference || (counts == Counts::if_used && !deviation.is_trained_on);
+    if (deviation.blame.size == 0 || (is_idle && trains)) continue;
+    if (subject == Subject::decisions) {
+      deviation.blame = of_lines_that_lost_digits(deviation.blame, *places_);
+    }
     History& history = histories_[key];
     history.error += deviation.blame.error;
     history.size += deviation.blame.size;
     history.largest_size = std::max(history.largest_size, deviation.blame.size);
-    history.needs_inference = !trains && subject != Subject::drift;
+    history.needs_inference = !trains && counts != Counts::always;
     judge(subject, deviation, history);
     note_help(subject, deviation);
     if (subject == Subject::gradients) note_rounding(deviation.blame);
   }
-  for (const auto& [identity, origins] : suspects_) {
-    ++tests_[identity].steps;
-    tests_[identity].complete_steps += has_result && complete ? 1 : 0;
-  }
+  for (const auto& [identity, origins] : suspects_) ++tests_[identity].steps;
 }
 
 std::vector<const std::pair<const Ledger::Key, Ledger::History>*> Ledger::damaged() const {
@@ -223,7 +165,8 @@ std::vector<const std::pair<const Ledger::Key, Ledger::History>*> Ledger::damage
   for (const auto& entry : histories_) {
     const History& history = entry.second;
     if (!history.culprit || (history.needs_inference && trains_)) continue;
-    const bool was_refuted = history.was_tested && history.culprit->effect.is_estimate;
+    const bool was_refuted = history.culprit->effect.is_estimate &&
+                             (history.was_tested || entry.first.first == Subject::decisions);
     const bool persists =
         2 * history.damaged_steps >= history.steps || history.latest_in_a_row >= 2;
     // An estimate only stands if no later step could have tested it.
@@ -240,10 +183,8 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
     const auto test = tests_.find(identity_of(finding));
     if (test != tests_.end() && test->second.help) {
       finding.effect = test->second.help;
-      finding.effect->subject = subject_in_words(test->second.helped);
+      finding.effect->subject = rule_of(test->second.helped).words;
       finding.effect->exact = origin_in_words(finding.site, *places_);
-    } else if (test != tests_.end() && test->second.complete_steps > 0 && finding.can_be_refuted) {
-      continue;
     }
     named.insert(places_->origin_of(finding.site));
     findings.push_back(std::move(finding));
@@ -253,7 +194,7 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
     const auto is_named = [&](int origin) { return named.contains(origin); };
     Finding own = finding_for(entry->first.first, culprit.shares, culprit.effect, *places_);
     for (Finding& other : findings) {
-      const bool is_same = places_->origin_of(other.site) == culprit.shares[0].origin;
+      const bool is_same = places_->origin_of(other.site) == places_->origin_of(own.site);
       if (is_same && !other.effect) other.effect = own.effect;
     }
     if (std::ranges::any_of(culprit.origins, is_named)) continue;

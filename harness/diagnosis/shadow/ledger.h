@@ -1,42 +1,15 @@
 // Judges the errors that the shadow has measured, step by step.
 #pragma once
 
-#include <array>
 #include <map>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "harness/diagnosis/findings/finding.h"
-#include "harness/diagnosis/shadow/blame.h"
-#include "harness/diagnosis/shadow/twins.h"
+#include "harness/diagnosis/shadow/subjects.h"
 
 namespace amp_regress {
-
-/// What an error is measured on. All but the last two can make a finding by themselves.
-enum class Subject : std::uint8_t {
-  gradients,
-  changed_gradients,  ///< By code between the backward pass and the update.
-  choices,            ///< Of one ranking.
-  outputs,
-  variation,    ///< Of one output, along its last axis.
-  drift,        ///< Of frozen tensors.
-  comparisons,  ///< Of one op, beside the count of its rarer answer.
-  buckets,      ///< That one op finds for positions or data.
-  module_gradients,
-  decisions,  ///< The masks or signs of one op.
-};
-
-/// One subject's error within one step. For choices, comparisons and decisions, the sums are
-/// counts.
-struct Deviation {
-  Blame blame;
-  std::array<double, version_count> left{};  ///< The error in each suspect's version.
-  Blame scores;                              ///< Of a ranking: its error, beside their spread.
-  bool is_trained_on = false;                ///< A differentiated op depends on its picks.
-  bool is_in_module = false;                 ///< Outside one, inference only decodes its outputs.
-};
 
 /// The origins that are exact in one version, in order of their numbers.
 using Suspect = std::vector<int>;
@@ -55,10 +28,9 @@ class Ledger {
   /// `number` tells the places, modules or outputs of a subject apart.
   Deviation& at(Subject subject, int number = 0) { return step_[{subject, number}]; }
 
-  /// A step in which twins were lost is not `complete`, and refutes nothing.
-  void end_step(bool trains, bool complete);
+  void end_step(bool trains);
 
-  /// Gives `patterns` their effects, drops those that were refuted, and adds its own findings.
+  /// Gives `patterns` their effects, and adds its own findings.
   [[nodiscard]] std::vector<Finding> with_measurements(std::vector<Finding> patterns) const;
 
   /// Over all steps, with their loss scales divided out.
@@ -87,7 +59,6 @@ class Ledger {
   };
   struct Test {
     int steps = 0;
-    int complete_steps = 0;
     std::optional<Effect> help;
     Subject helped = Subject::gradients;
   };

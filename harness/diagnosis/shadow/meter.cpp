@@ -2,9 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include <cmath>
 #include <utility>
 
+#include "harness/arithmetic/scans.h"
 #include "harness/diagnosis/observed/masks.h"
+#include "harness/dispatch/tensor_elements.h"
 
 namespace amp_regress {
 namespace {
@@ -13,7 +16,6 @@ at::Tensor as_floats(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor.to(at::kFloat);
 }
 
-// As in scan_gap.
 at::Tensor beside_masks(const at::Tensor& errors, const at::Tensor& exact) {
   const at::Tensor is_finite = errors.isfinite();
   const at::Tensor is_usual = is_finite & (exact > -least_mask_size);
@@ -33,10 +35,39 @@ at::Tensor roots_on_device(const at::Tensor& values, const at::Tensor& exact, Ma
          counts.sum().clamp_min(1).sqrt();
 }
 
+std::array<float, 2> roots_of(const std::array<double, 2>& squares, double count) {
+  if (count == 0) return {};
+  return {static_cast<float>(std::sqrt(squares[0] / count)),
+          static_cast<float>(std::sqrt(squares[1] / count))};
+}
+
+// The same, for two tensors whose values lie in the same order.
+std::array<float, 2> roots_on_cpu(const at::Tensor& values, const at::Tensor& exact, Masks masks) {
+  const auto* const theirs = exact.const_data_ptr<float>();
+  const auto all = gap_squares(elements_of(values), theirs, values.numel());
+  const bool has_no_mask = all[1] < least_mask_size * least_mask_size && std::isfinite(all[0]);
+  if (masks == Masks::count || has_no_mask) {
+    return roots_of(all, static_cast<double>(values.numel()));
+  }
+  const at::Tensor wide = values.to(at::kFloat);
+  const auto* const ours = wide.const_data_ptr<float>();
+  std::array<std::array<double, 2>, 2> squares{};
+  std::array<double, 2> counts{};
+  for (std::int64_t i = 0, count = values.numel(); i < count; ++i) {
+    const double error = ours[i] - theirs[i];
+    if (!std::isfinite(error)) continue;
+    const std::size_t part = is_masked(theirs[i]) ? 1 : 0;
+    squares[part][0] += error * error;
+    squares[part][1] += static_cast<double>(theirs[i]) * theirs[i];
+    ++counts[part];
+  }
+  return counts[0] > 0 ? roots_of(squares[0], counts[0]) : roots_of(squares[1], counts[1]);
+}
+
 }  // namespace
 
 const Gap* Meter::gap(const at::Tensor& values, const at::Tensor& exact, Masks masks) {
-  at::Tensor ours = as_floats(values);
+  at::Tensor ours = values.scalar_type() == at::kBFloat16 ? values : as_floats(values);
   at::Tensor theirs = as_floats(exact);
   Gap& gap = gaps_.emplace_back();
   if (readings_.defers(ours)) {
@@ -49,9 +80,7 @@ const Gap* Meter::gap(const at::Tensor& values, const at::Tensor& exact, Masks m
     ours = ours.contiguous();
     theirs = theirs.contiguous();
   }
-  const auto count = static_cast<std::size_t>(ours.numel());
-  gap.roots = scan_gap({ours.const_data_ptr<float>(), count},
-                       {theirs.const_data_ptr<float>(), count}, masks);
+  gap.roots = roots_on_cpu(ours, theirs, masks);
   return &gap;
 }
 

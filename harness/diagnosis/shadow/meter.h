@@ -8,9 +8,12 @@
 #include <vector>
 
 #include "harness/diagnosis/findings/tape/readings.h"
-#include "harness/diagnosis/shadow/gap_scan.h"
 
 namespace amp_regress {
+
+/// Whether a measurement leaves out masks, and values that are not finite. A tensor that is below
+/// `least_mask_size` throughout, as long sums of log-probabilities are, has no mask.
+enum class Masks : bool { count, leave_out };
 
 /// How far a tensor is from its twin. Both are mean squares.
 struct Gap {

@@ -18,11 +18,6 @@ at::ScalarType element_type_of(const at::Tensor& tensor) {
   return c10::toRealValueType(tensor.scalar_type());
 }
 
-at::Tensor whole_storage_of(const at::Tensor& tensor) {
-  const auto count = static_cast<std::int64_t>(tensor.storage().nbytes()) / tensor.element_size();
-  return tensor.as_strided({count}, {1}, 0);
-}
-
 at::Tensor view_like(const at::Tensor& real, const at::Tensor& flat) {
   if (flat.scalar_type() == wide_type_of(real) && !real.is_conj()) {
     return flat.as_strided(real.sizes(), real.strides(), real.storage_offset());
@@ -70,6 +65,11 @@ bool can_have_twin(const at::Tensor& tensor) {
 }
 
 at::Tensor widened(const at::Tensor& tensor) { return tensor.to(wide_type_of(tensor)); }
+
+at::Tensor whole_storage_of(const at::Tensor& tensor) {
+  const auto count = static_cast<std::int64_t>(tensor.storage().nbytes()) / tensor.element_size();
+  return tensor.as_strided({count}, {1}, 0);
+}
 
 bool covers_storage(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();

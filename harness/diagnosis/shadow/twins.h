@@ -40,6 +40,7 @@ bool can_have_twin(const at::Tensor& tensor);
 /// In fp32, unless it is wider already.
 at::Tensor widened(const at::Tensor& tensor);
 
+at::Tensor whole_storage_of(const at::Tensor& tensor);
 bool covers_storage(const at::Tensor& tensor);
 
 class Twins {

@@ -3,26 +3,35 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 
 namespace amp_regress {
 namespace {
 
 FindingKind kind_of_damage(Subject subject, const Share& share, const CodePlaces& places) {
   if (subject == Subject::drift) return FindingKind::rounding_error;
-  if (subject == Subject::variation || subject == Subject::buckets) {
+  const Origin& origin = places.origin(share.origin);
+  if (origin.loss == DigitLoss::disagreement) return FindingKind::disagreement;
+  if (subject == Subject::variation || subject == Subject::buckets ||
+      subject == Subject::integers || subject == Subject::feature) {
     return FindingKind::merged_values;
   }
-  if (subject == Subject::choices) return FindingKind::cancellation;
+  if (subject == Subject::choices || subject == Subject::margins) return FindingKind::cancellation;
   const CodePlace& place = places[share.place];
-  const Role role = share.magnifier < 0 ? Role::other : places[share.magnifier].role;
+  const int magnifier = origin.loss == DigitLoss::none ? share.magnifier : origin.lost_at;
+  const Role role = magnifier < 0 ? Role::other : places[magnifier].role;
   if (role == Role::periodic || role == Role::grid_sample) return FindingKind::merged_values;
-  if (is_addition(role) || compares_along_rows(role) || role == Role::residual_loss) {
+  if (is_addition(role) || compares_along_rows(role) || role == Role::residual_loss ||
+      origin.loss == DigitLoss::cancellation) {
     return FindingKind::cancellation;
   }
   const bool accumulates = place.role == Role::add || place.role == Role::addcmul ||
                            place.role == Role::inner_sum || place.site.op.ends_with("mm_");
   return accumulates && share.magnifier < 0 ? FindingKind::long_sums : FindingKind::rounding_error;
+}
+
+Cause cause_of(FindingKind kind) {
+  if (kind == FindingKind::disagreement) return Cause::precisions_disagree;
+  return kind == FindingKind::long_sums ? Cause::sum_rounded_away : Cause::lost_precision;
 }
 
 std::string place_in_words(const Site& site, const CodePlaces& places) {
@@ -34,9 +43,10 @@ std::string place_in_words(const Site& site, const CodePlaces& places) {
 std::string_view magnifier_in_words(Role role) {
   if (role == Role::periodic) return "sine or cosine";
   if (role == Role::exponential) return "exponential";
+  if (role == Role::logarithm) return "logarithm";
   if (role == Role::softmax) return "softmax";
   if (role == Role::spread) return "variance";
-  return is_addition(role) || role == Role::residual_loss ? "difference" : "code";
+  return is_addition(role) || role == Role::residual_loss ? "difference" : "value";
 }
 
 std::string consequence_of(Subject subject, const Share& share, const CodePlaces& places) {
@@ -46,6 +56,21 @@ std::string consequence_of(Subject subject, const Share& share, const CodePlaces
   }
   if (subject == Subject::variation) return ": that is as much as the output varies";
   if (subject == Subject::choices) return ": that changes how the scores rank";
+  if (subject == Subject::margins) {
+    return ": a copy of the model is subtracted from these, and the difference is smaller than "
+           "that";
+  }
+  if (subject == Subject::integers) return ": these values are then turned into integers";
+  if (subject == Subject::feature) return ": one column of this input varies by little more";
+  if (const Origin& origin = places.origin(share.origin); origin.loss != DigitLoss::none) {
+    const CodePlace& use = places[origin.lost_at];
+    return origin.loss == DigitLoss::disagreement
+               ? fmt::format(": the ratio at {} is 1 in fp32, and only rounding moves it",
+                             place_in_words(use.site, places))
+               : fmt::format(": that leaves the {} at {} with an error of {}",
+                             magnifier_in_words(use.role), place_in_words(use.site, places),
+                             percent(origin.noise));
+  }
   if (share.magnifier < 0) return "";
   const CodePlace& magnifier = places[share.magnifier];
   return fmt::format(": the {} at {} then multiplies the relative error by {:.0f}",
@@ -55,20 +80,6 @@ std::string consequence_of(Subject subject, const Share& share, const CodePlaces
 
 }  // namespace
 
-std::string subject_in_words(Subject subject) {
-  return std::array{"the gradients",
-                    "the gradients that the optimiser gets",
-                    "the choices",
-                    "the outputs",
-                    "the variations within the outputs",
-                    "after one step, the frozen values",
-                    "the comparisons' answers",
-                    "the buckets",
-                    "one module's gradients",
-                    "the signs and masks that follow"}
-      .at(static_cast<std::size_t>(subject));
-}
-
 std::string origin_in_words(const Site& site, const CodePlaces& places) {
   if (site.code.source.file.empty()) return "this op";
   return places.is_layer_call(site) ? "this layer" : "this line";
@@ -76,22 +87,33 @@ std::string origin_in_words(const Site& site, const CodePlaces& places) {
 
 Finding finding_for(Subject subject, std::span<const Share> shares, Effect effect,
                     const CodePlaces& places) {
-  const CodePlace& place = places[shares[0].place];
-  effect.subject = subject_in_words(subject);
-  effect.exact = origin_in_words(place.site, places);
-  for (const Share& other : shares.subspan(1)) {
-    effect.exact += (&other == &shares.back() ? " and " : ", ") +
-                    place_in_words(places[other.place].site, places);
+  // Once the earliest large rounding is gone, the lines after it get fp32 values too.
+  const Share* first = shares.data();
+  for (const Share& share : shares) {
+    const bool is_large = 2 * share.part >= shares[0].part && !places.origin(share.origin).is_layer;
+    if (is_large && share.place < first->place) first = &share;
   }
-  const FindingKind kind = kind_of_damage(subject, shares[0], places);
-  return {.kind = kind,
-          .cause = kind == FindingKind::long_sums ? Cause::sum_rounded_away : Cause::lost_precision,
-          .site = place.site,
-          .size = std::min(effect.error, 1.0),
-          .text = fmt::format("computing in {} moves values near {:.5g} by about {:.2g}{}",
-                              name_of(place.format), place.size, place.own_error,
-                              consequence_of(subject, shares[0], places)),
-          .effect = std::move(effect)};
+  const CodePlace& place = places[first->place];
+  effect.subject = rule_of(subject).words;
+  effect.exact = origin_in_words(place.site, places);
+  std::size_t others = shares.size() - 1;
+  for (const Share& other : shares) {
+    if (&other == first) continue;
+    effect.exact +=
+        (--others == 0 ? " and " : ", ") + place_in_words(places[other.place].site, places);
+  }
+  const FindingKind kind = kind_of_damage(subject, *first, places);
+  effect.is_estimate = effect.is_estimate || place.reads_stored_rounding;
+  return {
+      .kind = kind,
+      .cause = cause_of(kind),
+      .site = place.site,
+      .size = std::min(effect.error, 1.0),
+      .text = fmt::format("{} in {} moves values near {:.5g} by about {:.2g}{}",
+                          place.reads_stored_rounding ? "storing this line's buffer" : "computing",
+                          name_of(place.format), place.size, place.own_error,
+                          consequence_of(subject, *first, places)),
+      .effect = std::move(effect)};
 }
 
 }  // namespace amp_regress

@@ -8,9 +8,6 @@
 
 namespace amp_regress {
 
-/// "the gradients"
-std::string subject_in_words(Subject subject);
-
 /// "this line", or "this layer" for one that has no line of its own.
 std::string origin_in_words(const Site& site, const CodePlaces& places);
 

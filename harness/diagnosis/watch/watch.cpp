@@ -88,7 +88,9 @@ std::vector<Finding> Watch::Observations::findings_so_far(bool allowed) {
   // The shadow cannot measure an infinity, and would blame its harm on the roundings around it.
   if (const std::optional<Fault> fault = faults.first_fault()) {
     std::erase_if(all, [&](const Finding& finding) {
-      return finding.kind == FindingKind::rounding_error && finding.site.step >= fault->site.step;
+      const bool is_the_shadows =
+          finding.kind == FindingKind::rounding_error || finding.kind == FindingKind::cancellation;
+      return is_the_shadows && finding.site.step >= fault->site.step;
     });
   }
   std::erase_if(all, [&](const Finding& finding) {

@@ -210,7 +210,7 @@ def test_the_error_without_a_line_is_that_of_a_run_with_the_line_in_fp32():
     assert "with this line in fp32" in str(finding)
 
 
-def test_a_cancellation_that_does_no_harm_is_dropped_once_it_is_measured():
+def test_a_cancellation_that_does_no_harm_is_no_finding():
     """The noisy difference shifts all logits of a row alike, which a softmax ignores."""
     model = nn.Sequential(*(perceptron(16, 16) for _ in range(6)))
     frozen = copy.deepcopy(model).cuda().requires_grad_(False)
@@ -224,7 +224,7 @@ def test_a_cancellation_that_does_no_harm_is_dropped_once_it_is_measured():
     step, batches = stepping(model, loss_of), classes(2)
     with amp_regress.watch(model) as watch:
         step(batches[0])
-        assert [finding.kind for finding in watch.findings] == ["cancellation"]
+        assert not watch.findings
         step(batches[1])
     assert not watch.findings
 

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "harness/diagnosis/findings/fp8/measurements.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
@@ -14,16 +15,9 @@ constexpr Rule lasting_clip_rule{FindingKind::clipped_values, Cause::fp8_stale_s
 constexpr Rule ruinous_clip_rule{FindingKind::clipped_values, Cause::fp8_stale_scale,
                                  Persistence::once};
 
-// Of the tensor's norm. Rounding to e4m3 costs 2.6%, and clipping normal values at two standard
-// deviations 11%.
-constexpr double harmful_clip = 0.1;
-// Delayed scaling cuts a rare large gradient short, which is no worse than gradient clipping. So
-// only the forward pass is held to this in a single step.
-constexpr double ruinous_clip = 0.5;
-
 void judge_clipping(std::span<const float> numbers, Format format, const Site& site, Tally& tally) {
   const double lost = numbers.empty() ? 0 : numbers[0];
-  if (!(lost >= harmful_clip)) return tally.note_sound(lasting_clip_rule, site);
+  if (!(lost >= thresholds::harmful_clip)) return tally.note_sound(lasting_clip_rule, site);
   const Finding finding{
       .site = site,
       .size = lost,
@@ -33,7 +27,7 @@ void judge_clipping(std::span<const float> numbers, Format format, const Site& s
                       percent(numbers[1]), largest_of(format), name_of(format), percent(lost),
                       numbers[2] / largest_of(format))};
   tally.note_damage(lasting_clip_rule, finding);
-  if (lost >= ruinous_clip && site.phase == Phase::forward) {
+  if (lost >= thresholds::ruinous_clip && site.phase == Phase::forward) {
     tally.note_damage(ruinous_clip_rule, finding);
   }
 }
@@ -46,7 +40,8 @@ Fp8Measurement measure_clipped_values(const Operand& wide, Format format, bool m
         judge_clipping(numbers, format, site, tally);
       }};
   const double limit = largest_of(format);
-  if (may_wait && wide.range().largest() * (1 - harmful_clip) <= limit) return measurement;
+  if (may_wait && wide.range().largest() * (1 - thresholds::harmful_clip) <= limit)
+    return measurement;
   const at::Tensor sizes = wide.tensor.abs().to(at::kFloat);
   const at::Tensor largest = sizes.max();
   const at::Tensor excess = (sizes - limit).clamp_min_(0);

@@ -7,14 +7,13 @@
 #include "harness/diagnosis/observed/tensor_facts.h"
 #include "harness/emulation/emulation.h"
 #include "harness/emulation/op_table.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
 
 constexpr Rule fast_accumulation_rule{FindingKind::long_sums, Cause::fp8_fast_accumulation};
 
-// As much as rounding both operands to e4m3 costs.
-constexpr double harmful_accumulation_error = 0.04;
 // A term loses at most 2^-13 of the sum, so fewer cannot do that much.
 constexpr std::int64_t fewest_fast_terms = 320;
 
@@ -38,7 +37,7 @@ std::optional<Fp8Measurement> measure_fast_accumulation(const ObservedOp& op, co
   const at::Tensor promoted = result_with_promotion(op, call).to(at::kDouble);
   const at::Tensor error = (op.outputs()[0].tensor.to(at::kDouble) - promoted).norm();
   const auto judge = [terms](std::span<const float> numbers, const Site& site, Tally& tally) {
-    if (!(numbers[0] >= harmful_accumulation_error)) {
+    if (!(numbers[0] >= thresholds::harmful_accumulation_error)) {
       return tally.note_sound(fast_accumulation_rule, site);
     }
     tally.note_damage(fast_accumulation_rule,

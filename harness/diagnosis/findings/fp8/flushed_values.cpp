@@ -8,6 +8,7 @@
 #include "harness/diagnosis/findings/fp8/measurements.h"
 #include "harness/diagnosis/observed/tensor_facts.h"
 #include "harness/dispatch/tensor_elements.h"
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
@@ -20,9 +21,6 @@ constexpr Rule backward_outlier_rule{FindingKind::flushed_values, Cause::fp8_out
 // Delayed scaling starts from a scale of 1.
 constexpr Rule low_scale_rule{FindingKind::flushed_values, Cause::fp8_stale_scale};
 
-// Normal values reach both at once, when all below 0.7 standard deviations are flushed.
-constexpr double harmful_flushed_count = 0.5;
-constexpr double harmful_flushed_size = 0.2;
 // Scales are rounded to powers of two, and some leave a margin.
 constexpr double widest_margin = 16;
 
@@ -43,8 +41,8 @@ at::Tensor has_softmax_lines(const at::Tensor& values, const at::Tensor& sizes, 
 void judge_flush(std::span<const float> numbers, Format format, const Site& site, Tally& tally) {
   const Rule& outlier_rule =
       site.phase == Phase::forward ? forward_outlier_rule : backward_outlier_rule;
-  const bool is_harmful =
-      !numbers.empty() && numbers[0] >= harmful_flushed_count && numbers[1] >= harmful_flushed_size;
+  const bool is_harmful = !numbers.empty() && numbers[0] >= thresholds::harmful_flushed_count &&
+                          numbers[1] >= thresholds::harmful_flushed_size;
   const bool has_outlier = is_harmful && numbers[2] * widest_margin >= largest_of(format);
   if (!has_outlier) tally.note_sound(outlier_rule, site);
   if (!is_harmful || has_outlier) tally.note_sound(low_scale_rule, site);
@@ -80,7 +78,7 @@ Fp8Measurement measure_flushed_values(const at::Tensor& wide, const at::Tensor& 
   if (wide.dim() == 0) return measurement;
   if (may_wait) {
     const auto kept = static_cast<double>(narrow.numel() - zeros_in_fp8(narrow));
-    const double most_kept = 1 - harmful_flushed_count;
+    const double most_kept = 1 - thresholds::harmful_flushed_count;
     if (kept > most_kept * static_cast<double>(wide.numel())) return measurement;
     if (kept > most_kept * nonzeros_in(wide)) return measurement;
   }

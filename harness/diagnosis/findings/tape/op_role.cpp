@@ -34,12 +34,15 @@ Role role_of(std::string_view name) {
         {Role::exponential,
          "exp exp2 expm1 sigmoid tanh softplus log_sigmoid_forward "
          "binary_cross_entropy_with_logits"},
+        {Role::logarithm, "log log1p log2 log10"},
         {Role::to_whole, "floor ceil round trunc frac"},
         {Role::grid_sample, "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler"},
         {Role::softmax, "_softmax _log_softmax _safe_softmax logsumexp"},
         {Role::spread, "var std var_mean std_mean native_layer_norm"},
         {Role::rank, "argmax argmin topk sort kthvalue"},
-        {Role::residual_loss, "mse_loss smooth_l1_loss huber_loss"},
+        {Role::residual_loss,
+         "mse_loss smooth_l1_loss huber_loss mse_loss_backward smooth_l1_loss_backward "
+         "huber_loss_backward"},
         {Role::sum, "sum mean"},
         {Role::product,
          "mm addmm bmm baddbmm mv addmv dot convolution _convolution _scaled_mm _grouped_mm"},

@@ -27,6 +27,7 @@ enum class Role : std::uint8_t {
   // These magnify an error.
   periodic,     ///< Its input counts in radians.
   exponential,  ///< Its input counts in nats.
+  logarithm,    ///< Its result does.
   to_whole,
   grid_sample,
   softmax,

@@ -21,17 +21,10 @@ std::vector<std::int64_t> columns_in(std::int64_t length, std::int64_t room) {
 
 }  // namespace
 
-std::size_t row_axis_of(std::span<const std::int64_t> sizes) {
-  std::size_t axis = 0;
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    if (sizes[i] > 1) axis = i;
-  }
-  return axis;
-}
-
-Places places_in(std::span<const std::int64_t> sizes, std::span<const std::int64_t> strides,
-                 std::size_t axis) {
+Places places_in(std::span<const std::int64_t> sizes, std::span<const std::int64_t> strides) {
   if (sizes.empty()) return {.offsets = {0}};
+  std::size_t axis = sizes.size() - 1;
+  while (axis > 0 && sizes[axis] == 1) --axis;
   std::int64_t all_rows = 1;
   for (std::size_t i = 0; i < sizes.size(); ++i) all_rows *= i == axis ? 1 : sizes[i];
   const auto columns = columns_in(sizes[axis], most_places / std::min(all_rows, usual_rows));

@@ -17,11 +17,7 @@ struct Places {
   std::size_t row_length = 1;
 };
 
-/// The last axis with more than one value.
-std::size_t row_axis_of(std::span<const std::int64_t> sizes);
-
-/// The rows lie along `axis`.
-Places places_in(std::span<const std::int64_t> sizes, std::span<const std::int64_t> strides,
-                 std::size_t axis);
+/// The rows lie along the last axis with more than one value.
+Places places_in(std::span<const std::int64_t> sizes, std::span<const std::int64_t> strides);
 
 }  // namespace amp_regress

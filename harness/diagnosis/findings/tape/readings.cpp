@@ -55,22 +55,22 @@ std::span<const float> Readings::all_of(const at::Tensor& tensor) {
                               values.const_data_ptr<float>() + values.numel());
 }
 
-Sample Readings::sample_of(const at::Tensor& tensor, at::IntArrayRef sizes, std::size_t axis) {
+Sample Readings::sample_of(const at::Tensor& tensor, at::IntArrayRef sizes) {
   if (!defers(tensor)) {
     c10::SmallVector<std::int64_t, 6> strides(sizes.size(), 0);
     const std::size_t added = sizes.size() - tensor.dim();
     for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
       if (tensor.size(dim) > 1) strides[added + dim] = tensor.stride(dim);
     }
-    const Places places = places_in(sizes, strides, axis);
+    const Places places = places_in(sizes, strides);
     return {values_.emplace_back(values_at(tensor, places.offsets)), places.row_length};
   }
   std::vector<std::int64_t> key{static_cast<std::int64_t>(tensor.device().type()),
-                                tensor.get_device(), static_cast<std::int64_t>(axis)};
+                                tensor.get_device()};
   key.insert(key.end(), sizes.begin(), sizes.end());
   auto& [indices, row_length] = places_[key];
   if (!indices.defined()) {
-    const Places places = places_in(sizes, c10::contiguous_strides(sizes), axis);
+    const Places places = places_in(sizes, c10::contiguous_strides(sizes));
     indices = at::tensor(places.offsets).to(tensor.device(), at::kLong, /*non_blocking=*/true);
     row_length = places.row_length;
   }

@@ -31,8 +31,8 @@ class Readings {
   /// All of a small tensor.
   std::span<const float> all_of(const at::Tensor& tensor);
 
-  /// Of `tensor` broadcast to `sizes`, with rows along `axis`.
-  Sample sample_of(const at::Tensor& tensor, at::IntArrayRef sizes, std::size_t axis);
+  /// Of `tensor` broadcast to `sizes`.
+  Sample sample_of(const at::Tensor& tensor, at::IntArrayRef sizes);
 
   /// `read` copies `values` to `room`. Neither may change until then.
   void read_later(const at::Tensor& values, std::span<float> room);
@@ -51,7 +51,7 @@ class Readings {
   bool defers_cpu_;
   std::deque<std::vector<float>> values_;
   std::vector<std::pair<at::Tensor, std::span<float>>> waiting_;
-  /// On the device, by its number, the axis and the sizes.
+  /// On the device, by its number and the sizes.
   std::map<std::vector<std::int64_t>, std::pair<at::Tensor, std::size_t>> places_;
   std::int64_t transfers_ = 0;
 };

@@ -5,13 +5,10 @@
 #include <map>
 #include <ranges>
 #include <set>
+#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
-
-// A moving average with this weight follows its input to within 8% in bf16, and is not expected to
-// do better: momentum is one.
-constexpr double brisk_average = 0.05;
 
 // An op, and the operand whose values it adjusts.
 struct Link {
@@ -169,7 +166,7 @@ StateChange net_change_of(const std::vector<Link>& links) {
     decay *= factor_on_state(link);
     if (link.op->role != Role::copy && link.op->gives_16_bits()) net.op = link.op;
   }
-  const bool is_slow = decay > 1 - brisk_average + 1e-6 && decay < 1;
+  const bool is_slow = decay > 1 - thresholds::brisk_average + 1e-6 && decay < 1;
   if (!is_slow || net.op == nullptr) return {};
   for (std::size_t i = 0; i < links.back().op->result.sample.size(); ++i) {
     double error = 0;
@@ -202,7 +199,7 @@ std::vector<StateChange> changes_along(const std::vector<Link>& links, const Tap
   for (const Link& link : links) {
     const TapeOp& op = *link.op;
     if (is_16_bit(link.base->format)) before = link.base;
-    const bool is_brisk = op.role == Role::lerp && op.inputs[2].at(0) >= brisk_average;
+    const bool is_brisk = op.role == Role::lerp && op.inputs[2].at(0) >= thresholds::brisk_average;
     if (!op.gives_16_bits() || is_brisk || compensated.contains(&op) ||
         (op.role == Role::copy && before == link.base)) {
       continue;

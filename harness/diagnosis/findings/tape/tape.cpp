@@ -6,17 +6,6 @@
 namespace amp_regress {
 namespace {
 
-double distance_from(double centre, std::span<const float> values) {
-  double squares = 0;
-  double count = 0;
-  for (const double value : values) {
-    if (is_masked(value)) continue;
-    squares += (value - centre) * (value - centre);
-    ++count;
-  }
-  return count == 0 ? 0 : std::sqrt(squares / count);
-}
-
 // The third operand of add, sub and rsub, and the fourth of addcmul and addcdiv.
 double factor_at(const TapeOp& op, std::size_t index, std::size_t place) {
   return index < op.inputs.size() ? op.inputs[index].at(place) : 1;
@@ -147,32 +136,15 @@ SingularUse singular_use_of(const TapeOp& op, const Tape& tape) {
   return {};
 }
 
-double root_mean_square(std::span<const float> values) { return distance_from(0, values); }
-
-double deviation_of(std::span<const float> values) {
-  double sum = 0;
+double root_mean_square(std::span<const float> values) {
+  double squares = 0;
   double count = 0;
   for (const double value : values) {
     if (is_masked(value)) continue;
-    sum += value;
+    squares += value * value;
     ++count;
   }
-  return count == 0 ? 0 : distance_from(sum / count, values);
-}
-
-double gap_between(const TapeOperand& first, const TapeOperand& second) {
-  std::vector<float> gaps;
-  for (std::size_t i = 0; i < first.sample.size(); ++i) {
-    if (!is_masked(first.at(i))) gaps.push_back(static_cast<float>(first.at(i) - second.at(i)));
-  }
-  return root_mean_square(gaps);
-}
-
-double median_of(std::vector<double> values) {
-  if (values.empty()) return 0;
-  const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
-  std::ranges::nth_element(values, middle);
-  return *middle;
+  return count == 0 ? 0 : std::sqrt(squares / count);
 }
 
 }  // namespace amp_regress

@@ -111,12 +111,5 @@ SingularUse singular_use_of(const TapeOp& op, const Tape& tape);
 
 /// Without masked values; 0 if none is left.
 double root_mean_square(std::span<const float> values);
-double deviation_of(std::span<const float> values);
-
-/// Of one operand from the other, at the places that neither masks.
-double gap_between(const TapeOperand& first, const TapeOperand& second);
-
-/// 0 for no values.
-double median_of(std::vector<double> values);
 
 }  // namespace amp_regress

@@ -8,7 +8,6 @@
 #include <cmath>
 #include <utility>
 
-#include "harness/diagnosis/findings/tape/places.h"
 #include "harness/diagnosis/observed/tensor_facts.h"
 #include "harness/dispatch/tensor_elements.h"
 
@@ -27,7 +26,6 @@ bool accumulates(Role role) {
 
 std::size_t operands_needed_by(Role role) {
   if (role == Role::addcmul || role == Role::addcdiv || role == Role::lerp) return 3;
-  if (role == Role::residual_loss) return 2;
   if (is_elementwise(role)) return role == Role::copy ? 1 : 2;
   return role == Role::other || role == Role::fill || role == Role::random ? 0 : 1;
 }
@@ -75,16 +73,6 @@ at::Tensor as_it_was(const at::Tensor& tensor, const ObservedOp& op) {
     if (input.tensor.is_same(tensor)) return input.earlier;
   }
   return tensor;
-}
-
-// The axis that a softmax, a variance or a ranking works along.
-std::optional<std::size_t> axis_of(const ObservedOp& op, const at::Tensor& input) {
-  const c10::IValue* const dim = argument_named(op, "dim");
-  if (dim == nullptr || input.dim() == 0) return std::nullopt;
-  if (dim->isInt()) return at::maybe_wrap_dim(dim->toInt(), input.dim());
-  const std::vector<std::int64_t> dims = dim->toIntVector();
-  if (dims.empty()) return std::nullopt;
-  return at::maybe_wrap_dim(dims.back(), input.dim());
 }
 
 void add_tensors(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
@@ -234,11 +222,9 @@ void TapeWriter::add_input(const ObservedOp& op, const c10::Argument& argument,
   tensors.inputs.push_back(std::move(before));
 }
 
-void TapeWriter::sample(TapeOperand& operand, const at::Tensor& tensor,
-                        std::optional<std::size_t> axis) {
+void TapeWriter::sample(TapeOperand& operand, const at::Tensor& tensor) {
   if (!can_be_sampled(tensor)) return;
-  const Sample taken =
-      readings_.sample_of(tensor, tensor.sizes(), axis.value_or(row_axis_of(tensor.sizes())));
+  const Sample taken = readings_.sample_of(tensor, tensor.sizes());
   operand.sample = taken.values;
   operand.row_length = taken.row_length;
 }
@@ -249,7 +235,7 @@ void TapeWriter::sample_elementwise(TapeOp& entry, const Tensors& tensors) {
   for (std::size_t i = 0; i < entry.inputs.size(); ++i) {
     const at::Tensor& input = tensors.inputs[i];
     if (!input.defined() || !at::is_expandable_to(input.sizes(), sizes)) continue;
-    entry.inputs[i].sample = readings_.sample_of(input, sizes, row_axis_of(sizes)).values;
+    entry.inputs[i].sample = readings_.sample_of(input, sizes).values;
   }
 }
 
@@ -270,8 +256,7 @@ void TapeWriter::sample_again_in_fp32(const ObservedOp& op, TapeOp& entry, const
   const std::vector<at::Tensor> wide = op.outputs_in(at::kFloat);
   if (wide.empty() || wide[0].sizes() != result.sizes()) return;
   sample(entry.result, result);
-  entry.wide_sample =
-      readings_.sample_of(wide[0], result.sizes(), row_axis_of(result.sizes())).values;
+  entry.wide_sample = readings_.sample_of(wide[0], result.sizes()).values;
   // The few rows that get most of the terms would slip through a sample.
   if (entry.role == Role::inner_sum) {
     const at::Tensor& earlier = tensors.inputs[0];
@@ -306,13 +291,6 @@ void TapeWriter::take_samples(const ObservedOp& op, TapeOp& entry, const Tensors
       sample_inputs(is_factor);
   } else if (role == Role::unscale) {
     sample_inputs(is_factor);
-  } else if (magnifies(role) && phase == Phase::forward && has_16_bits_) {
-    const bool is_second = role == Role::grid_sample || entry.name == "polar";
-    if (is_second && entry.inputs.size() > 1) return sample(entry.inputs[1], tensors.inputs[1]);
-    const at::Tensor& input = tensors.inputs[0];
-    if (input.defined()) sample(entry.inputs[0], input, axis_of(op, input));
-  } else if (role == Role::residual_loss && phase == Phase::forward && has_16_bits_) {
-    sample_inputs([&](const TapeOperand& input) { return input.count == entry.inputs[0].count; });
   } else if (role == Role::lookup && phase == Phase::forward) {
     const TapeOperand& table = entry.inputs[0];
     const bool is_flat = table.count == table.last_size || table.last_size == 1;

@@ -62,7 +62,7 @@ class TapeWriter {
   void sample_elementwise(TapeOp& entry, const Tensors& tensors);
   void sample_stored(const TapeOp& entry, const Tensors& tensors);
   void sample_again_in_fp32(const ObservedOp& op, TapeOp& entry, const Tensors& tensors);
-  void sample(TapeOperand& operand, const at::Tensor& tensor, std::optional<std::size_t> axis = {});
+  void sample(TapeOperand& operand, const at::Tensor& tensor);
   int value_in(const at::Tensor& tensor);
   int new_value_in(const at::Tensor& tensor);
   void note_cast(const TapeOp& entry, const Tensors& tensors);

@@ -1,4 +1,4 @@
-// Every threshold by which the fp32 shadow judges. The help takes its numbers from here.
+// The thresholds by which a finding is made. The help takes its numbers from here.
 //
 // Errors are relative, in the L2 norm. No error separates sound runs from faulty ones by itself:
 // small sound loops in bf16 have gradients that are 0.3% off, and deep pretrained models 3% to 15%.
@@ -6,6 +6,8 @@
 #pragma once
 
 namespace amp_regress::thresholds {
+
+// The fp32 shadow.
 
 /// Of all gradients together, beside their largest norm so far: training shrinks the gradients, and
 /// leaves their noise.
@@ -15,6 +17,27 @@ inline constexpr double harmful_gradient_error = 0.2;
 /// `harmful_gain`, as a sine does to a large angle. A softmax over GPT-2's logits gains about 6.
 inline constexpr double harmful_magnified_error = 0.05;
 inline constexpr double harmful_gain = 32;
+
+/// A line has lost digits if its rounding makes up this share of a later value, or this many nats
+/// at a softmax, an exponential or a logarithm. That is sixty roundings to bf16. Layers and
+/// residual connections do not count, nor does an error that has passed through a layer: in a sound
+/// model in pure bf16, two or three such lines make most of the error.
+inline constexpr double lost_digits = 0.1;
+
+/// Of gradients or outputs, this is enough if it comes from such a line. A small sound loop has a
+/// third of it.
+inline constexpr double harmful_error_from_lost_digits = 0.01;
+
+/// In nats, for a policy's summed log-probabilities while they still equal its reference's. The two
+/// have the same rounding only until training moves one.
+inline constexpr double harmful_margin_error = 0.25;
+
+/// Two evaluations are of the same thing if their gap in fp32 is below this share of the real one.
+inline constexpr double same_in_fp32 = 0.01;
+
+/// Of the spread of one column of a model's input. Below this, rounding adds under 4% to its
+/// variance.
+inline constexpr double harmful_feature_error = 0.2;
 
 /// The same for a comparison: its wrong answers, as a share of the rarer answer.
 inline constexpr double harmful_comparison_error = 0.1;
@@ -58,6 +81,10 @@ inline constexpr double fewest_wrong_choices = 6;
 /// change, have moved it.
 inline constexpr double cancelled_change = 0.01;
 
+/// A state that inference carries along is followed while its error grows by this factor with each
+/// doubling of the steps. Independent roundings make it grow by 1.4.
+inline constexpr double drifting_growth = 1.1;
+
 /// A finding names at most this many lines, which have to make this share of the squared error.
 inline constexpr int most_culprits = 5;
 inline constexpr double culprits_share = 0.8;
@@ -77,5 +104,47 @@ inline constexpr double ordinary_error_in_fp8 = 0.3;
 
 /// An op that multiplies a relative error by this much is named as its magnifier.
 inline constexpr double notable_gain = 4;
+
+// Updates, running sums, fp16 gradients and fp8, which are measured where they happen.
+
+/// The share of a state's change that is lost. By magnitude, not by count: every optimiser has many
+/// tiny updates that carry no weight.
+inline constexpr double harmful_update_loss = 0.5;
+
+/// A moving average with this weight follows its input to within 8% in bf16, and is not expected to
+/// do better: momentum is one.
+inline constexpr double brisk_average = 0.05;
+
+/// Of a running sum: twelve times the error of rounding the exact sum once to bf16.
+inline constexpr double harmful_sum_error = 0.02;
+
+/// Autograd sums a weight's gradients in 16 bits wherever autocast's cast is used many times, as in
+/// any recurrent loop. A batch's own noise is larger than this.
+inline constexpr double harmful_error_of_shared_cast = 0.1;
+inline constexpr int fewest_terms = 16;
+
+/// Softmax leaves many tiny gradients whose loss is harmless, so these go by magnitude, not count.
+/// The first is enough to explain a run that went wrong, and the second is a finding by itself.
+inline constexpr double harmful_flush = 0.1;
+inline constexpr double ruinous_flush = 0.5;
+
+/// At this scale, what underflows is below 1.2e-10: about 1% of Adam's eps.
+inline constexpr double ample_scale = 256;
+
+/// The shares of an fp8 tensor's values, and of its average row's size, that become 0. Normal
+/// values reach both at once, when all below 0.7 standard deviations are flushed.
+inline constexpr double harmful_flushed_count = 0.5;
+inline constexpr double harmful_flushed_size = 0.2;
+
+/// Of the norm of a tensor that fp8 clips. Rounding to e4m3 costs 2.6%, and clipping normal values
+/// at two standard deviations 11%.
+inline constexpr double harmful_clip = 0.1;
+
+/// Delayed scaling cuts a rare large gradient short, which is no worse than gradient clipping. So
+/// only the forward pass is held to this in a single step.
+inline constexpr double ruinous_clip = 0.5;
+
+/// Of an fp8 product with fast accumulation: as much as rounding both operands to e4m3 costs.
+inline constexpr double harmful_accumulation_error = 0.04;
 
 }  // namespace amp_regress::thresholds

@@ -1,0 +1,90 @@
+#include "harness/diagnosis/shadow/probes.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <algorithm>
+
+#include "harness/dispatch/tensor_elements.h"
+
+namespace amp_regress {
+namespace {
+
+bool is_plain_cast(const WideOp& op) {
+  return op.traits().treatment == Treatment::cast && op.inputs().size() == 1;
+}
+
+// As `.float()` or `.cpu()` does after the model.
+bool takes_result(const WideOp& op) {
+  return is_plain_cast(op) && op.inputs()[0].element_size() == 2 && !op.inputs()[0].requires_grad();
+}
+
+bool makes_integers(const WideOp& op) {
+  return op.traits().role == Role::to_whole ||
+         (is_plain_cast(op) &&
+          at::isIntegralType(op.results().at(0).scalar_type(), /*includeBool=*/false));
+}
+
+}  // namespace
+
+void Probes::note_exact(const WideOp& op) {
+  const auto is_activation = [&](const at::Tensor& input) {
+    return exact_activations_.find(input) != nullptr;
+  };
+  const bool is_in_network = op.traits().product || op.traits().name == "embedding" ||
+                             std::ranges::any_of(op.inputs(), is_activation);
+  for (const at::Tensor& result : op.results()) {
+    if (is_in_network && can_have_twin(result)) exact_activations_[result] = true;
+  }
+}
+
+void Probes::gauge_inputs(const ObservedOp& observed, WideOp& op, Stage stage) {
+  const OpTraits& traits = op.traits();
+  const auto place = [&] { return places_.place_of(observed, traits.role); };
+  if (sites_.phase() == Phase::update) return;
+  const bool is_forward = sites_.phase() == Phase::forward;
+  const bool decides = traits.treatment == Treatment::decision;
+  const bool compares = is_forward && decides && !op.results().at(0).is_floating_point();
+  const bool tests_suspects = (decides || traits.name == "relu") && ledger_.has_suspects();
+  if (compares || tests_suspects || traits.name == "sgn") gauges_.measure_decisions(op, place());
+  if (!is_forward) return;
+  if (traits.treatment == Treatment::ranking) {
+    gauges_.measure_choices(op, place(), sites_.is_in_module());
+  }
+  if (makes_integers(op)) gauges_.measure_integers(op.inputs()[0], place());
+  if (stage == Stage::inference && !sites_.is_in_module() && takes_result(op)) {
+    gauges_.measure_result(op.inputs()[0], place());
+  }
+}
+
+bool Probes::casts_data(const WideOp& op) {
+  if (!is_plain_cast(op) || !op.rounding() || is_fp8(*op.rounding())) return false;
+  const at::Tensor& input = op.inputs()[0];
+  return !input.requires_grad() && twins_.find(input) == nullptr &&
+         exact_activations_.find(input) == nullptr;
+}
+
+// As in `policy_logps - reference_logps`, which has one value for each example.
+bool Probes::subtracts_evaluations(const WideOp& op) {
+  const auto is_evaluation = [&](const at::Tensor& input) {
+    const Twin* const twin = twins_.find(input);
+    return twin != nullptr && twin->follows_product && input.dim() < 2;
+  };
+  return op.traits().role == Role::sub && op.written() == 0 && op.inputs().size() == 2 &&
+         at::GradMode::is_enabled() && op.inputs()[0].requires_grad() &&
+         std::ranges::all_of(op.inputs(), is_evaluation) &&
+         !op.inputs()[0].is_alias_of(op.inputs()[1]);
+}
+
+void Probes::gauge_result(const ObservedOp& observed, const WideOp& op, Stage stage) {
+  const at::Tensor& result = op.results()[0];
+  const Role role = op.traits().role;
+  const auto place = [&] { return places_.place_of(observed, role); };
+  if (stage != Stage::setting_up && casts_data(op)) gauges_.measure_features(result, place());
+  if (subtracts_evaluations(op)) gauges_.measure_margin(op.inputs()[0], result, place());
+  if (stage == Stage::inference && !sites_.is_in_module() && !at::GradMode::is_enabled() &&
+      (is_addition(role) || magnifies(role))) {
+    gauges_.measure_difference(result, place());
+  }
+}
+
+}  // namespace amp_regress

@@ -1,0 +1,101 @@
+#include "harness/diagnosis/shadow/subjects.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "harness/trace/finding_thresholds.h"
+
+namespace amp_regress {
+namespace {
+
+bool is_broken_ranking(const Blame& choices) {
+  return choices.error >=
+         std::max(thresholds::fewest_wrong_choices, thresholds::broken_choice_error * choices.size);
+}
+
+double limit_for(Subject subject, const Blame& blame, const CodePlaces& places) {
+  const SubjectRule& rule = rule_of(subject);
+  const Origin& first = places.origin(blame.shares[0].origin);
+  if (subject == Subject::margins) {
+    const bool is_one_line = blame.shares[0].part >= thresholds::culprits_share * blame.error;
+    return is_one_line && !first.is_layer ? rule.harmful_error : SubjectRule::never;
+  }
+  double limit = rule.harmful_error;
+  double magnified = 0;
+  double lost = 0;
+  for (const Share& share : blame.shares) {
+    if (share.gain >= thresholds::harmful_gain) magnified += share.part;
+    if (places.origin(share.origin).loss != DigitLoss::none) lost += share.part;
+  }
+  if (2 * magnified >= blame.error) limit = std::min(limit, rule.if_magnified);
+  if (first.loss == DigitLoss::none || 2 * lost < blame.error) return limit;
+  const bool disagrees = first.loss == DigitLoss::disagreement && subject == Subject::gradients;
+  return disagrees ? 0 : std::min(limit, rule.if_digits_were_lost);
+}
+
+}  // namespace
+
+const SubjectRule& rule_of(Subject subject) {
+  using namespace thresholds;
+  using enum EffectOn;
+  using enum Counts;
+  constexpr double never = SubjectRule::never;
+  constexpr double any = std::numeric_limits<double>::min();
+  static constexpr auto rules = std::to_array<SubjectRule>({
+      {"the differences between examples", outputs, always, harmful_feature_error},
+      {"the gradients", gradients, always, harmful_gradient_error, harmful_magnified_error,
+       harmful_error_from_lost_digits},
+      {"the gradients that the optimiser gets", gradients, always, harmful_gradient_error,
+       harmful_magnified_error, harmful_error_from_lost_digits},
+      {"the choices", choices, if_used, harmful_choice_error},
+      {"the outputs", outputs, in_inference, harmful_output_error, harmful_magnified_error,
+       harmful_error_from_lost_digits},
+      {"the variations within the outputs", outputs, in_inference, harmful_variation_error},
+      {"after one step, the frozen values", state, always, any},
+      {"the comparisons' answers", choices, if_used, never, harmful_comparison_error,
+       harmful_comparison_error},
+      {"the buckets", choices, if_used, harmful_bucket_error},
+      {"the integers", choices, always, harmful_bucket_error},
+      {"the likelihoods", outputs, always, harmful_margin_error},
+      {"the results", outputs, in_inference, never, never, lost_digits},
+      {"one module's gradients", gradients, always, never, never, harmful_magnified_error},
+      {"the signs and masks that follow", choices, always, never, never, harmful_comparison_error},
+  });
+  return rules.at(static_cast<std::size_t>(subject));
+}
+
+double relative_error_in(Subject subject, double error, double size) {
+  if (size == 0) return 0;
+  return rule_of(subject).on == EffectOn::choices ? error / size : std::sqrt(error / size);
+}
+
+Blame of_lines_that_lost_digits(Blame blame, const CodePlaces& places) {
+  const auto kept = std::ranges::remove_if(blame.shares, [&](const Share& share) {
+    return places.origin(share.origin).loss == DigitLoss::none;
+  });
+  blame.shares.erase(kept.begin(), kept.end());
+  double sum = 0;
+  for (const Share& share : blame.shares) sum += share.part;
+  for (Share& share : blame.shares) share.part *= blame.error / sum;
+  return blame;
+}
+
+bool is_harmful(Subject subject, const Deviation& deviation, double largest_size,
+                const CodePlaces& places) {
+  const Blame& blame = deviation.blame;
+  // Rounding to fp8 is coarse on purpose.
+  if (blame.shares.empty() || is_fp8(places[blame.shares[0].place].format)) return false;
+  const bool shrinks = subject == Subject::gradients || subject == Subject::module_gradients;
+  if (relative_error_in(subject, blame.error, shrinks ? largest_size : blame.size) <
+      limit_for(subject, blame, places)) {
+    return false;
+  }
+  if (rule_of(subject).on != EffectOn::choices) return true;
+  if (subject != Subject::choices) return blame.error >= thresholds::fewest_wrong_choices;
+  return is_broken_ranking(blame) ||
+         ((deviation.is_trained_on || deviation.is_in_module) &&
+          blame.size >= thresholds::fewest_choices &&
+          deviation.scores.relative_error() >= thresholds::harmful_score_noise);
+}
+
+}  // namespace amp_regress
