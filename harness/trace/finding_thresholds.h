@@ -13,6 +13,10 @@ namespace amp_regress::thresholds {
 /// leaves their noise.
 inline constexpr double harmful_gradient_error = 0.2;
 
+/// Gradients with more noise than signal are a finding even if no few lines account for it. A
+/// pretrained ResNet-50 on a few tiny pictures reaches 76%.
+inline constexpr double ruinous_gradient_error = 1;
+
 /// Of gradients or outputs, this is enough if one op has multiplied the lines' relative error by
 /// `harmful_gain`, as a sine does to a large angle. A softmax over GPT-2's logits gains about 6.
 inline constexpr double harmful_magnified_error = 0.05;
@@ -27,6 +31,13 @@ inline constexpr double lost_digits = 0.1;
 /// Of gradients or outputs, this is enough if it comes from such a line. A small sound loop has a
 /// third of it.
 inline constexpr double harmful_error_from_lost_digits = 0.01;
+
+/// So is it if lines that are no layers make this share of it, and it is this many of their roundings.
+inline constexpr double overwhelming_share = 0.9;
+inline constexpr double overwhelming_roundings = 20;
+
+/// Of a ratio that is 1 in fp32: one rounding to bf16. fp16 stays below it.
+inline constexpr double harmful_ratio_error = 0.002;
 
 /// In nats, for a policy's summed log-probabilities while they still equal its reference's. The two
 /// have the same rounding only until training moves one.

@@ -7,7 +7,6 @@
 
 #include "harness/diagnosis/observed/masks.h"
 #include "harness/dispatch/tensor_elements.h"
-#include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
 namespace {
@@ -45,12 +44,14 @@ bool rounds_only_its_result(const WideOp& op) {
           (op.traits().treatment == Treatment::attention && !op.hides_dropout()));
 }
 
-// As `x @ weight` is. Scores such as `q @ k.T` and angles such as `positions @ rates` are not.
+// As `x @ weight` is. Scores such as `q @ k.T` are not, nor are angles, poses and projections, whose
+// sums have few terms.
 bool multiplies_by_weight(const WideOp& op, int learned_inputs) {
   if (!op.traits().product || op.inputs().size() < 2) return false;
-  const bool is_outer = op.traits().product == Operation::matrix_product &&
-                        op.inputs().back().dim() > 1 && op.inputs().back().size(-2) == 1;
-  return learned_inputs < 2 && !is_outer;
+  const bool is_geometry = op.traits().role == Role::product &&
+                           op.traits().product == Operation::matrix_product &&
+                           op.inputs().back().dim() > 1 && op.inputs().back().size(-2) <= 4;
+  return learned_inputs < 2 && !is_geometry;
 }
 
 // Each value moves by up to half a spacing. Masks, small counts and powers of two have lost
@@ -121,7 +122,7 @@ Versions Follower::values_of(const WideOp& op, std::size_t index,
   return values;
 }
 
-Follower::Source Follower::measure(const at::Tensor& real, const at::Tensor& exact,
+Source Follower::measure(const at::Tensor& real, const at::Tensor& exact,
                                    Attribution result) {
   const at::Tensor twin = twins_.version_of(real, 0);
   result.whole = meter_.gap(real, twin, Masks::leave_out);
@@ -134,7 +135,7 @@ Follower::Source Follower::measure(const at::Tensor& real, const at::Tensor& exa
   }
   if (result.is_ratio) result.from_one = meter_.gap(at::ones_like(twin), twin, Masks::leave_out);
   auto blame = std::make_shared<Blame>();
-  meter_.then([this, blame, result] { *blame = blame_for(result); });
+  meter_.then([this, blame, result] { *blame = blame_for(result, places_); });
   return blame;
 }
 
@@ -196,82 +197,6 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
                      ? sources->at(0)
                      : measure(real, counterpart_of(op, i, local), result);
   }
-}
-
-// `blame` has only its inherited shares so far.
-void Follower::note_lost_digits(const Attribution& result, const Blame& blame) {
-  CodePlace& place = places_[result.place];
-  const bool takes_nats = place.role == Role::exponential || place.role == Role::softmax;
-  const Blame* const input = result.sources->empty() ? nullptr : result.sources->front().get();
-  // Later calls tell nothing, since training may move one side by less than a rounding.
-  if (!place.shows_disagreement) {
-    constexpr double same = thresholds::same_in_fp32 * thresholds::same_in_fp32;
-    const bool is_one =
-        result.from_one != nullptr && result.from_one->error() < same * std::min(blame.error, same);
-    const bool is_exponential_of_zero =
-        place.role == Role::exponential && input != nullptr && input->size < same * input->error;
-    place.shows_disagreement = is_one || is_exponential_of_zero;
-  }
-  for (const Share& share : blame.shares) {
-    if (share.has_passed_layer) continue;
-    Origin& origin = places_.origin(share.origin);
-    double noise = std::sqrt(share.part / std::max(blame.size, blame.error));
-    // In nats, an absolute error is a relative error of the probabilities.
-    if (takes_nats && input != nullptr) noise = std::sqrt(input->error * share.part / blame.error);
-    if (place.role == Role::logarithm) noise = std::sqrt(share.part);
-    const DigitLoss loss = *place.shows_disagreement ? DigitLoss::disagreement
-                           : noise >= thresholds::lost_digits && !origin.is_layer
-                               ? DigitLoss::cancellation
-                               : DigitLoss::none;
-    if (loss > origin.loss) origin = {origin.is_layer, loss, result.place, std::min(noise, 1.0)};
-  }
-}
-
-Blame Follower::blame_for(const Attribution& result) {
-  Blame blame{.error = result.written * result.whole->error(),
-              .size = result.written * result.whole->size()};
-  const auto weight_of = [&](const Source& source) {
-    return result.adds ? source->error : std::pow(source->relative_error(), 2);
-  };
-  double weights = 0;
-  double worst_input = 0;
-  for (const Source& source : *result.sources) {
-    weights += weight_of(source);
-    worst_input = std::max(worst_input, source->relative_error());
-  }
-  const double own = result.own == nullptr ? 0 : result.written * result.own->error();
-  double inherited = weights > 0 ? std::max(0.0, blame.error - own) : 0;
-  // The two may cancel in part, as in (w + delta) - delta, and then both are to blame for the rest.
-  if (result.adds && own > blame.error) inherited = blame.error * weights / (weights + own);
-  for (const Source& source : *result.sources) {
-    if (inherited > 0) blame.add_shares(*source, inherited * weight_of(source) / weights);
-  }
-  CodePlace& place = places_[result.place];
-  // A backward pass may work out a regression's residuals, or attention's probabilities, anew.
-  const bool may_magnify = (place.site.phase == Phase::forward && !result.is_residual) ||
-                           place.role == Role::residual_loss || place.role == Role::exponential;
-  if (inherited > 0 && blame.size > 0 && may_magnify) {
-    const double gain = std::sqrt(inherited / blame.size) / worst_input;
-    if (gain >= thresholds::notable_gain) blame.note_gain(result.place, gain);
-  }
-  if (may_magnify) note_lost_digits(result, blame);
-  for (Share& share : blame.shares) {
-    share.has_passed_layer |= result.is_layer && share.origin != place.origin;
-  }
-  if (own > 0) {
-    blame.add_share(
-        {.origin = place.origin, .place = result.place, .part = blame.error - inherited});
-    if (result.own->roots[0] > place.own_error) {
-      place.own_error = result.own->roots[0];
-      place.size = result.own->roots[1];
-    }
-  }
-  if (result.rest && result.written < 1) {
-    blame.add_shares(*result.rest, result.rest->error);
-    blame.error += result.rest->error;
-    blame.size += result.rest->size;
-  }
-  return blame;
 }
 
 }  // namespace amp_regress

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "harness/diagnosis/shadow/attribution.h"
 #include "harness/diagnosis/shadow/ledger.h"
 #include "harness/diagnosis/shadow/meter.h"
 #include "harness/diagnosis/shadow/wide_op.h"
@@ -27,23 +28,6 @@ class Follower {
   void assume_one_rounding(const at::Tensor& buffer, const ObservedOp& reader, Role role);
 
  private:
-  using Source = std::shared_ptr<const Blame>;
-  /// Of one result, once its gaps are known.
-  struct Attribution {
-    std::shared_ptr<const std::vector<Source>> sources;
-    std::shared_ptr<const Blame> rest;  ///< Of the part of the storage that was not written.
-    double written = 1;                 ///< The share that was.
-    const Gap* whole = nullptr;
-    const Gap* own = nullptr;
-    const Gap* from_one = nullptr;  ///< Of a ratio of two evaluations: its twin's distance from 1.
-    int place = 0;
-    bool adds = false;
-    bool is_layer = false;
-    bool is_residual = false;
-    bool rounds_once = false;
-    bool is_ratio = false;
-  };
-
   std::array<std::vector<at::Tensor>, version_count> versions_of(
       WideOp& op, int origin, const std::vector<at::Tensor>& local);
   Versions values_of(const WideOp& op, std::size_t index,
@@ -51,8 +35,6 @@ class Follower {
                      bool may_borrow);
   /// `exact` is the op's result in fp32 on its real inputs, where that was computed.
   Source measure(const at::Tensor& real, const at::Tensor& exact, Attribution result);
-  Blame blame_for(const Attribution& result);
-  void note_lost_digits(const Attribution& result, const Blame& blame);
 
   CodePlaces& places_;
   const Ledger& ledger_;

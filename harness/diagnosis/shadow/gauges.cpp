@@ -104,6 +104,12 @@ void Gauges::measure_margin(const at::Tensor& side, const at::Tensor& difference
   });
 }
 
+void Gauges::measure_ratio(const at::Tensor& ratio, int place, const CodePlaces& places) {
+  meter_.then([this, gaps = gaps_of(ratio, Masks::leave_out), place, &places, weight = count_of(ratio)] {
+    if (places[place].shows_disagreement.value_or(false)) enter(Subject::ratios, place, gaps, weight);
+  });
+}
+
 void Gauges::measure_integers(const at::Tensor& values, int place) {
   constexpr double largest_index = 1 << 20;  // Beyond it, integers are numbers in fixed point.
   const at::Tensor twin = twins_.version_of(values, 0);

@@ -24,6 +24,8 @@ class Gauges {
   void measure_difference(const at::Tensor& result, int place);
   /// For a difference of two evaluations, such as a policy's and its reference's.
   void measure_margin(const at::Tensor& side, const at::Tensor& difference, int place);
+  /// For an op that may turn out to set two evaluations of one thing against each other.
+  void measure_ratio(const at::Tensor& ratio, int place, const CodePlaces& places);
   /// Counts the values that are nearer to another integer than their twins are.
   void measure_integers(const at::Tensor& values, int place);
   /// For a cast of a model's input. A year or a latitude tells examples apart by its last digits.

@@ -62,6 +62,8 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
   if (!is_harmful(subject, deviation, history.largest_size, *places_)) return;
 
   const double error = relative_error_in(subject, blame.error, blame.size);
+  const bool is_ruinous =
+      subject == Subject::gradients && relative_error_in(subject, blame.error, history.largest_size) >= thresholds::ruinous_gradient_error;
   Culprit culprit{.effect = {.on = rule_of(subject).on, .error = error}};
   const auto tested = std::ranges::find_if(
       suspects_, [&](const auto& one) { return includes(one.second, blame.shares[0].origin); });
@@ -84,9 +86,12 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
     culprit.effect.without =
         relative_error_in(subject, deviation.left.at(tested - suspects_.begin() + 1), blame.size);
     history.was_tested = true;
-    if (!(culprit.effect.without <= thresholds::left_by_a_cure * error)) return;
+    if (!(culprit.effect.without <= thresholds::left_by_a_cure * error) && !is_ruinous) {
+      history.was_refuted = true;
+      return;
+    }
   } else {
-    if (explained < thresholds::culprits_share) return;
+    if (culprit.shares.empty() || (explained < thresholds::culprits_share && !is_ruinous)) return;
     culprit.effect.is_estimate = true;
     culprit.effect.without = error * std::sqrt(std::max(0.0, 1 - explained));
   }
@@ -145,7 +150,7 @@ void Ledger::end_step(bool trains) {
     const bool is_idle =
         counts == Counts::in_inference || (counts == Counts::if_used && !deviation.is_trained_on);
     if (deviation.blame.size == 0 || (is_idle && trains)) continue;
-    if (subject == Subject::decisions) {
+    if (needs_test(subject)) {
       deviation.blame = of_lines_that_lost_digits(deviation.blame, *places_);
     }
     History& history = histories_[key];
@@ -166,7 +171,7 @@ std::vector<const std::pair<const Ledger::Key, Ledger::History>*> Ledger::damage
     const History& history = entry.second;
     if (!history.culprit || (history.needs_inference && trains_)) continue;
     const bool was_refuted = history.culprit->effect.is_estimate &&
-                             (history.was_tested || entry.first.first == Subject::decisions);
+                             (history.was_refuted || needs_test(entry.first.first));
     const bool persists =
         2 * history.damaged_steps >= history.steps || history.latest_in_a_row >= 2;
     // An estimate only stands if no later step could have tested it.

@@ -54,6 +54,7 @@ class Ledger {
     int damaged_steps = 0;
     int latest_in_a_row = 0;
     bool was_tested = false;
+    bool was_refuted = false;
     bool needs_inference = false;  ///< It only counts in a run that never trains.
     std::optional<Culprit> culprit;
   };

@@ -81,6 +81,10 @@ void Probes::gauge_result(const ObservedOp& observed, const WideOp& op, Stage st
   const auto place = [&] { return places_.place_of(observed, role); };
   if (stage != Stage::setting_up && casts_data(op)) gauges_.measure_features(result, place());
   if (subtracts_evaluations(op)) gauges_.measure_margin(op.inputs()[0], result, place());
+  if ((role == Role::exponential || role == Role::div) && at::GradMode::is_enabled() &&
+      places_[place()].shows_disagreement.value_or(true)) {
+    gauges_.measure_ratio(result, place(), places_);
+  }
   if (stage == Stage::inference && !sites_.is_in_module() && !at::GradMode::is_enabled() &&
       (is_addition(role) || magnifies(role))) {
     gauges_.measure_difference(result, place());

@@ -106,7 +106,7 @@ void Shadow::end_step() {
   // Each step starts from the real weights and state, so that its error is its own.
   run.twins_.keep_if([&](const Twin& twin) {
     const bool lasts = twin.is_constant || run.carried_state_.follows(twin, run.places_);
-    return lasts && twin.flat[0].defined() && twin.flat[0].numel() <= largest_lasting_twin;
+    return lasts && twin.flat[0].defined() && twin.flat[0].numel() <= (twin.is_from_setup ? largest_table : largest_lasting_twin);
   });
   run.is_setting_up_ = run.is_setting_up_ && !run.trains_;
   run.step_ = {};

@@ -21,12 +21,14 @@ bool is_matrix(const at::Tensor& tensor) {
   return std::ranges::count_if(tensor.sizes(), [](std::int64_t size) { return size > 1; }) > 1;
 }
 
-bool sets_up_weights(const WideOp& op) {
+bool sets_up_weights(const WideOp& op, bool reads_twin) {
   const at::Tensor& result = op.results()[0];
   if (!result.defined()) return false;
   const bool is_parameter =
       result.requires_grad() || std::ranges::any_of(op.inputs(), &at::Tensor::requires_grad);
-  return result.numel() > largest_lasting_twin || (is_parameter && is_matrix(result));
+  // Weights are cast, copied or initialised in place. What is computed afresh is a table.
+  const bool is_table = op.written() == 0 && op.traits().treatment != Treatment::cast;
+  return result.numel() > (is_table || reads_twin ? largest_table : largest_lasting_twin) || (is_parameter && is_matrix(result));
 }
 
 // A copy to the host leaves the computation, and its twin would have to wait for the GPU.
@@ -200,7 +202,7 @@ void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
     return forget_written(op);
   }
   const bool is_update = sites_.phase() == Phase::update;
-  if (is_setting_up_ && sets_up_weights(op)) return forget_written(op);
+  if (is_setting_up_ && sets_up_weights(op, reads_twin)) return forget_written(op);
   const bool has_twin = reads_twin || (op.rounding() && !is_update);
   if (!has_twin || leaves_gpu(op) || !op.has_its_inputs()) return forget_written(op);
   if (returns_its_input(op)) return;
@@ -233,7 +235,8 @@ void Shadow::Run::follow_pass(const ObservedOp& observed, WideOp& op) {
   Twin* const twin = twins_.find(op.results()[0]);
   if (twin == nullptr) return;
   // A checkpoint is loaded in place.
-  if (is_setting_up_) twin->is_constant = true;
+  twin->is_constant |= is_setting_up_;
+  twin->is_from_setup = is_setting_up_;
   if (sites_.phase() != Phase::forward || may_borrow) return;
   if (sites_.is_in_module()) depth_.note(sites_.module(), twin->blame);
   probes_.gauge_result(observed, op, stage());

@@ -19,6 +19,8 @@ namespace amp_regress {
 /// In values. Tables, biases and small buffers keep the twin from before their cast. Rounding the
 /// weights once is ordinary, and they are not held twice.
 inline constexpr std::int64_t largest_lasting_twin = 1 << 16;
+/// The same for what is computed ahead of the first forward pass, such as a filter's kernel.
+inline constexpr std::int64_t largest_table = 1 << 20;
 
 class Shadow::Run {
  public:

@@ -13,6 +13,13 @@ bool is_broken_ranking(const Blame& choices) {
          std::max(thresholds::fewest_wrong_choices, thresholds::broken_choice_error * choices.size);
 }
 
+// As a relative error: 0.16% for bf16.
+double one_rounding_to(Format format) { return std::ldexp(0.21, -limits_of(format).fraction_bits); }
+
+bool is_whole(Subject subject) {
+  return subject == Subject::gradients || subject == Subject::outputs;
+}
+
 double limit_for(Subject subject, const Blame& blame, const CodePlaces& places) {
   const SubjectRule& rule = rule_of(subject);
   const Origin& first = places.origin(blame.shares[0].origin);
@@ -23,11 +30,18 @@ double limit_for(Subject subject, const Blame& blame, const CodePlaces& places) 
   double limit = rule.harmful_error;
   double magnified = 0;
   double lost = 0;
+  double beside_layers = 0;
   for (const Share& share : blame.shares) {
     if (share.gain >= thresholds::harmful_gain) magnified += share.part;
     if (places.origin(share.origin).loss != DigitLoss::none) lost += share.part;
+    if (!places.origin(share.origin).is_layer) beside_layers += share.part;
   }
   if (2 * magnified >= blame.error) limit = std::min(limit, rule.if_magnified);
+  if (beside_layers >= thresholds::overwhelming_share * blame.error && is_whole(subject)) {
+    const double roundings =
+        thresholds::overwhelming_roundings * one_rounding_to(places[blame.shares[0].place].format);
+    limit = std::min(limit, std::max(rule.if_digits_were_lost, roundings));
+  }
   if (first.loss == DigitLoss::none || 2 * lost < blame.error) return limit;
   const bool disagrees = first.loss == DigitLoss::disagreement && subject == Subject::gradients;
   return disagrees ? 0 : std::min(limit, rule.if_digits_were_lost);
@@ -57,6 +71,7 @@ const SubjectRule& rule_of(Subject subject) {
       {"the buckets", choices, if_used, harmful_bucket_error},
       {"the integers", choices, always, harmful_bucket_error},
       {"the likelihoods", outputs, always, harmful_margin_error},
+      {"the ratios", outputs, always, harmful_ratio_error},
       {"the results", outputs, in_inference, never, never, lost_digits},
       {"one module's gradients", gradients, always, never, never, harmful_magnified_error},
       {"the signs and masks that follow", choices, always, never, never, harmful_comparison_error},
@@ -71,7 +86,8 @@ double relative_error_in(Subject subject, double error, double size) {
 
 Blame of_lines_that_lost_digits(Blame blame, const CodePlaces& places) {
   const auto kept = std::ranges::remove_if(blame.shares, [&](const Share& share) {
-    return places.origin(share.origin).loss == DigitLoss::none;
+    const Origin& origin = places.origin(share.origin);
+    return origin.loss == DigitLoss::none || origin.is_layer;
   });
   blame.shares.erase(kept.begin(), kept.end());
   double sum = 0;
@@ -92,7 +108,11 @@ bool is_harmful(Subject subject, const Deviation& deviation, double largest_size
   }
   if (rule_of(subject).on != EffectOn::choices) return true;
   if (subject != Subject::choices) return blame.error >= thresholds::fewest_wrong_choices;
-  return is_broken_ranking(blame) ||
+  const Share& share = blame.shares[0];
+  const bool has_lost_digits = deviation.scores.relative_error() >= thresholds::lost_digits &&
+                               !share.has_passed_layer && !places.origin(share.origin).is_layer &&
+                               blame.error > 1.5;
+  return is_broken_ranking(blame) || has_lost_digits ||
          ((deviation.is_trained_on || deviation.is_in_module) &&
           blame.size >= thresholds::fewest_choices &&
           deviation.scores.relative_error() >= thresholds::harmful_score_noise);

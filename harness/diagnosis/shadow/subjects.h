@@ -25,6 +25,7 @@ enum class Subject : std::uint8_t {
   buckets,      ///< That one op finds for positions or data.
   integers,     ///< That one op rounds its input to.
   margins,      ///< Of one subtraction, between two evaluations that have yet to move apart.
+  ratios,       ///< Of one op, whose two sides agree in fp32.
   results,      ///< Of one op after the model.
   module_gradients,
   decisions,  ///< The masks or signs of one op.
@@ -62,8 +63,13 @@ struct Deviation {
 
 double relative_error_in(Subject subject, double error, double size);
 
-/// Gives them all of the error. A late rounding makes ties, and so spoils more signs than its share
-/// of their inputs' error suggests. Only a test can tell whether that is so.
+/// Whether the shares of an error tell too little, so that only a test can place it. A late rounding
+/// makes ties, which spoil many signs, and the two sides of a ratio have most roundings in common.
+inline bool needs_test(Subject subject) {
+  return subject == Subject::decisions || subject == Subject::ratios;
+}
+
+/// Gives them all of the error, as the lines to test.
 Blame of_lines_that_lost_digits(Blame blame, const CodePlaces& places);
 
 /// `largest_size` is the subject's, over the steps so far.

@@ -87,11 +87,15 @@ std::string origin_in_words(const Site& site, const CodePlaces& places) {
 
 Finding finding_for(Subject subject, std::span<const Share> shares, Effect effect,
                     const CodePlaces& places) {
-  // Once the earliest large rounding is gone, the lines after it get fp32 values too.
+  // Of the large roundings, the earliest after the last layer is the one to mend: the lines that
+  // follow it then get fp32 values too.
   const Share* first = shares.data();
+  const auto rank = [&](const Share& share) {
+    const bool is_ordinary = places.origin(share.origin).is_layer || share.has_passed_layer;
+    return std::pair(is_ordinary, is_ordinary ? 0 : share.place);
+  };
   for (const Share& share : shares) {
-    const bool is_large = 2 * share.part >= shares[0].part && !places.origin(share.origin).is_layer;
-    if (is_large && share.place < first->place) first = &share;
+    if (3 * share.part >= shares[0].part && rank(share) < rank(*first)) first = &share;
   }
   const CodePlace& place = places[first->place];
   effect.subject = rule_of(subject).words;
