@@ -5,13 +5,16 @@
 #include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
+namespace {
 
 // What a cache inherits from the layers before it does not add up.
-bool CarriedState::follows(const Twin& twin, const CodePlaces& places) const {
-  if (!is_drifting_ || twin.is_constant || !twin.blame || twin.blame->shares.empty()) return false;
+bool is_carried(const Twin& twin, const CodePlaces& places) {
+  if (twin.is_constant || !twin.blame || twin.blame->shares.empty()) return false;
   const Share& share = twin.blame->shares[0];
   return 2 * share.part >= twin.blame->error && !places.origin(share.origin).is_layer;
 }
+
+}  // namespace
 
 void CarriedState::end_step(bool is_followed, Twins& twins, const CodePlaces& places) {
   constexpr std::size_t most_steps = 1024;
@@ -19,7 +22,7 @@ void CarriedState::end_step(bool is_followed, Twins& twins, const CodePlaces& pl
   if (!is_drifting_) return;
   double error = 0;
   twins.keep_if([&](const Twin& twin) {
-    if (follows(twin, places)) error = std::max(error, twin.blame->relative_error());
+    if (is_carried(twin, places)) error = std::max(error, twin.blame->relative_error());
     return true;
   });
   errors_.push_back(error);

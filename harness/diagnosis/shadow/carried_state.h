@@ -1,5 +1,5 @@
 // In inference, a state that one forward pass hands to the next gathers the roundings of them all,
-// as a recurrent model's does. So its twin stays, and the shadow stays on, while its error grows.
+// as a recurrent model's does. So the shadow stays on while its error grows.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,6 @@ class CarriedState {
   void end_step(bool is_followed, Twins& twins, const CodePlaces& places);
 
   [[nodiscard]] bool is_drifting() const { return is_drifting_; }
-  [[nodiscard]] bool follows(const Twin& twin, const CodePlaces& places) const;
 
  private:
   std::vector<double> errors_;  ///< The largest of any such state, after each step.

@@ -25,6 +25,13 @@ bool has_shadow_by_schedule(int count) {
   return count % 256 == 0 || (std::has_single_bit(number) && std::countr_zero(number) % 2 == 0);
 }
 
+void keep_only_constants(Twins& twins) {
+  twins.keep_if([](const Twin& twin) {
+    return twin.is_constant && twin.flat[0].defined() &&
+           twin.flat[0].numel() <= (twin.is_from_setup ? largest_table : largest_lasting_twin);
+  });
+}
+
 }  // namespace
 
 Shadow::Shadow(const SiteTracker& sites, Readings& readings)
@@ -103,11 +110,9 @@ void Shadow::end_step() {
   run.gauges_.end_step();
   run.depth_.end_step();
   run.carried_state_.end_step(run.is_on_ && !run.trains_, run.twins_, run.places_);
-  // Each step starts from the real weights and state, so that its error is its own.
-  run.twins_.keep_if([&](const Twin& twin) {
-    const bool lasts = twin.is_constant || run.carried_state_.follows(twin, run.places_);
-    return lasts && twin.flat[0].defined() && twin.flat[0].numel() <= (twin.is_from_setup ? largest_table : largest_lasting_twin);
-  });
+  // Each training step starts from the real weights and state, so that its error is its own. Until
+  // then a step is one forward pass, whose results the next may use: a cache, or a reference's scores.
+  if (run.trains_) keep_only_constants(run.twins_);
   run.is_setting_up_ = run.is_setting_up_ && !run.trains_;
   run.step_ = {};
 }
@@ -124,10 +129,14 @@ void Shadow::begin_step(int count, const std::vector<Finding>& patterns) {
     run.is_on_ = true;
     ++run.extra_steps_;
   }
-  if (!run.is_on_) return run.ledger_.dismiss_suspects();
+  if (!run.is_on_) {
+    keep_only_constants(run.twins_);
+    return run.ledger_.dismiss_suspects();
+  }
   const PlainOps plain;
   // What was rounded in an earlier step is exact wherever the line that rounded it is.
   run.twins_.keep_if([&](Twin& twin) {
+    twin.at_first = at::Tensor();
     for (std::size_t version = 1; version < version_count; ++version) {
       const bool is_exact = twin.blame && !twin.blame->shares.empty() &&
                             run.ledger_.is_exact_in(version, twin.blame->shares[0].origin);

@@ -95,7 +95,7 @@ Finding finding_for(Subject subject, std::span<const Share> shares, Effect effec
     return std::pair(is_ordinary, is_ordinary ? 0 : share.place);
   };
   for (const Share& share : shares) {
-    if (3 * share.part >= shares[0].part && rank(share) < rank(*first)) first = &share;
+    if (4 * share.part >= shares[0].part && rank(share) < rank(*first)) first = &share;
   }
   const CodePlace& place = places[first->place];
   effect.subject = rule_of(subject).words;

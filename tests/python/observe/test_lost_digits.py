@@ -162,3 +162,48 @@ def test_a_recurrent_state_that_drifts_over_many_forward_passes(project, dtype, 
     )
     answer = project.run("decode.py", status).answer
     assert (answer["measured"]["output_error"] > 0.05) == bool(status)
+
+
+@pytest.mark.parametrize(("cast", "status"), [("", 1), (".float()", 0)])
+def test_a_rollout_ahead_of_a_scripts_first_step_keeps_its_twins(project, cast, status):
+    project.write(
+        "ppo.py",
+        f"""
+        import torch
+        torch.manual_seed(0)
+        policy = torch.nn.Linear(16, 64).cuda()
+        optimizer = torch.optim.SGD(policy.parameters(), 1e-3)
+        logits_of = torch.autocast("cuda", torch.bfloat16)(lambda x: policy(5 * x))
+        for x in torch.randn(3, 32, 16).cuda():
+            with torch.no_grad():
+                old = (logits_of(x).float() / 0.7).log_softmax(1)
+            scaled = logits_of(x){cast} / 0.7
+            ratio = (scaled.float().log_softmax(1) - old).exp()
+            (ratio[:, :16] * x).mean().backward()
+            optimizer.step()
+        """,
+    )
+    findings = project.run("ppo.py", status).answer["findings"]
+    assert [(each["kind"], each["line"]) for each in findings] == [("disagreement", 10)] * status
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(BF16, ["cancellation"]), (torch.float32, [])])
+def test_a_few_picks_after_the_model(dtype, expected):
+    model = nn.Linear(16, 32).cuda()
+
+    @torch.no_grad()
+    def step(batch):
+        cosines = 0.9 + model(batch[0]) / 50
+        return cosines.to(dtype).sum(1).topk(10)
+
+    assert [each.kind for each in findings_of(model, step, classes(1, rows=200))] == expected
+
+
+def test_gradients_with_more_noise_than_signal_are_never_healthy():
+    """No five lines make most of the error: each layer's call is an origin of its own."""
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(24)))
+    for layer in model:
+        nn.init.orthogonal_(layer.weight)
+    step = stepping(model, lambda x, _: (300 * model(x).float()).sin().mean())
+    findings = findings_of(model, step, classes(3))
+    assert findings[0].effect.error > 1
