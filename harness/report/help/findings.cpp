@@ -19,18 +19,14 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "weight was cast under `no_grad` and autocast reuses that copy in training, or reuses a "
          "copy after the weight has changed (cause `autocast_cache`). The gradients are divided by "
          "the loss scale twice, by the scaler or by hand (`unscaled_twice`), or are clipped before "
-         "they are unscaled (`changed_while_scaled`). Or {ruinous_flush} of a gradient's magnitude "
-         "underflows "
-         "in fp16, at a loss scale below {ample_scale} (`scale_too_low`).",
+         "they are unscaled (`changed_while_scaled`). Or {ruinous_flush} of a gradient's magnitude underflows in fp16, at a loss scale below {ample_scale} (`scale_too_low`).",
      .to_confirm = "Compare the named module's gradient norm with that of the same step in fp32.",
      .to_fix = "For the cache, pass `cache_enabled=False` to autocast. Call `scaler.unscale_` "
                "once, ahead of any clipping, with the optimiser that `scaler.step` gets. For "
                "underflow, use a `GradScaler`, or bf16."},
     {.name = "lost_updates",
      .meaning =
-         "At least {update_loss} of what a step should have changed in a 16-bit tensor was rounded "
-         "away, by "
-         "magnitude. A bf16 weight near 0.05 ignores any update below 0.0001, and a weight of 1 "
+         "At least {update_loss} of what a step should have changed in a 16-bit tensor was rounded away, by magnitude. A bf16 weight near 0.05 ignores any update below 0.0001, and a weight of 1 "
          "any below 0.002.\nThe tensor is any that outlives the step, such as weights, an EMA, "
          "moments or a counter, whether it is changed in place, copied back or replaced. Batch "
          "norm's statistics count when half of them are stuck a tenth of a deviation away. An "
@@ -42,9 +38,7 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
                "using autocast. Or use an optimiser with stochastic rounding or Kahan summation."},
     {.name = "flushed_values",
      .meaning =
-         "A cast to fp8 turns {flushed_count} of a tensor's values to zero, and {flushed_size} of "
-         "the average row "
-         "or column. An outlier has set the scale, or the scale is too low. The small entries "
+         "A cast to fp8 turns {flushed_count} of a tensor's values to zero, and {flushed_size} of the average row or column. An outlier has set the scale, or the scale is too low. The small entries "
          "of a softmax, and of its gradient, do not count.",
      .to_confirm = "Compare `count_nonzero()` before and after the cast.",
      .to_fix = "Give each row or block a scale of its own, or keep the layer in bf16."},
@@ -72,8 +66,7 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
      .meaning = "One quantity is computed twice, in different precisions, and the ratio of the two "
                 "is taken, by a division or as the exponential of a difference. The usual case is "
                 "PPO with a rollout and an update that differ in precision.\nIt is a finding if "
-                "the first such ratio is 1 in the fp32 shadow but not in the real run, and the "
-                "lines that move it make most of the gradients' error.",
+                "the first such ratio is 1 in the fp32 shadow, and in the real run is {ratio} off or makes most of the gradients' error.",
      .to_confirm =
          "Print the ratio or the difference before the first update. It should be exactly 1 or 0.",
      .to_fix = "Compute both sides in the same precision, best in fp32."},
@@ -86,7 +79,7 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "the op that suffers. A line has lost digits if the fp32 shadow measures that its "
          "rounding makes up {lost_digits} of a later value. Layers and residual connections do not "
          "count. It is a finding if such lines make most of an error of {from_lost_digits} in the "
-         "gradients or outputs, or of {magnified} in one module's gradients. Sums that still equal "
+         "gradients or outputs, of {magnified} in one module's gradients, or of {lost_digits} in a result after the model, or if they change a ranking's picks. Sums that still equal "
          "their reference's count once they are {margin} nats off.",
      .to_confirm = "Compute the difference from fp32 inputs too, and compare the two.",
      .to_fix = "Compute everything from the first op to the second in fp32, with autocast off."},
@@ -116,11 +109,11 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "largest so far. In inference, it is large at {outputs} of an output, or {variation} of "
          "that output's variation along its last axis. If one op has multiplied the lines' error "
          "by {gain}, then {magnified} of the gradients or of an output is enough, and so are wrong "
-         "answers of a comparison that reach {comparisons} of its rarer answer.\nA ranking such as "
+         "answers of a comparison that reach {comparisons} of its rarer answer. So are {roundings} roundings' worth, if {overwhelming} of that comes from lines that are no layers.\nA ranking such as "
          "`topk` counts once {choices} of its picks differ from fp32's, and its scores' error is "
          "{score_noise} of their spread. With {broken_choices} wrong it always counts, also after "
          "the model. A frozen tensor counts if writes that cancel in fp32 have changed it.\nWith "
-         "the named lines in fp32, at most {left} of the error may be left. Rounding to fp8 is not "
+         "the named lines in fp32, at most {left} of the error may be left, unless the gradients are {ruinous} off. Rounding to fp8 is not "
          "blamed.",
      .to_confirm = "Run the named line in fp32, and compare the two runs' results.",
      .to_fix = "Compute that line in fp32, with autocast and TF32 off. Merge an adapter into a "
@@ -152,7 +145,7 @@ std::string with_thresholds(std::string_view text) {
                                          {"choices", harmful_choice_error},
                                          {"score_noise", harmful_score_noise},
                                          {"broken_choices", broken_choice_error},
-                                         {"left", left_by_a_cure}}) {
+                                         {"ratio", harmful_ratio_error}, {"overwhelming", overwhelming_share}, {"ruinous", ruinous_gradient_error}, {"left", left_by_a_cure}}) {
     values.push_back(fmt::arg(name, fmt::format("{:g}%", 100 * share)));
   }
   for (const auto& [name, number] : Named{{"ample_scale", ample_scale},
@@ -160,7 +153,7 @@ std::string with_thresholds(std::string_view text) {
                                           {"margin", harmful_margin_error},
                                           {"terms", fewest_terms},
                                           {"culprits", most_culprits},
-                                          {"gain", harmful_gain}}) {
+                                          {"roundings", overwhelming_roundings}, {"gain", harmful_gain}}) {
     values.push_back(fmt::arg(name, fmt::format("{:g}", number)));
   }
   return fmt::vformat(text, values);
