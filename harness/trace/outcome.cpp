@@ -18,14 +18,12 @@ bool has_stalled(const Trace& trace) {
   return 4 * idle > std::ssize(later);
 }
 
-double mean_of_last_ten(std::span<const StepRecord> steps, double (*value)(const StepRecord&)) {
+double mean_of_last_ten(std::span<const StepRecord> steps) {
   const auto last = steps.last(std::min<std::size_t>(10, steps.size()));
   double sum = 0;
-  for (const StepRecord& step : last) sum += value(step);
+  for (const StepRecord& step : last) sum += step.measure.value_or(step.loss);
   return sum / static_cast<double>(last.size());
 }
-
-double measure_of(const StepRecord& step) { return step.measure.value_or(step.loss); }
 
 }  // namespace
 
@@ -35,15 +33,11 @@ std::string_view name_of(Outcome outcome) {
   return names.at(static_cast<std::size_t>(outcome));
 }
 
-double final_loss(const Trace& trace) {
-  return mean_of_last_ten(trace.steps, [](const StepRecord& step) { return step.loss; });
-}
-
 std::string measure_name(const Trace& trace) {
   return trace.measure.empty() ? "loss" : trace.measure;
 }
 
-double final_measure(const Trace& trace) { return mean_of_last_ten(trace.steps, measure_of); }
+double final_measure(const Trace& trace) { return mean_of_last_ten(trace.steps); }
 
 double reference_measure(const Trace& trace, const Trace& control, Divergence divergence) {
   const double value = final_measure(trace);
@@ -52,7 +46,7 @@ double reference_measure(const Trace& trace, const Trace& control, Divergence di
   for (int lag = divergence.allows_lag ? skipped_steps(trace) : 0; lag > 0 && steps.size() > 1;
        --lag) {
     steps = steps.first(steps.size() - 1);
-    const double earlier = mean_of_last_ten(steps, measure_of);
+    const double earlier = mean_of_last_ten(steps);
     if (std::abs(earlier - value) < std::abs(nearest - value)) nearest = earlier;
   }
   return nearest;

@@ -30,9 +30,6 @@ struct Divergence {
   bool allows_lag = false;
 };
 
-/// The mean of the last ten losses.
-double final_loss(const Trace& trace);
-
 /// The name of what a trace is judged by: its own measure, or "loss".
 std::string measure_name(const Trace& trace);
 

@@ -37,7 +37,7 @@ bool only_loss_tells_a_cure(const Evidence& evidence) {
 }
 
 std::string what_has_gone(const Fix& fix, const Evidence& evidence) {
-  if (evidence.nonfinite) return "every value is finite";
+  if (evidence.nonfinite) return "the fault is gone";
   if (evidence.trace.error) return "nothing is raised";
   if (evidence.outcome == Outcome::diverged) return "the loss is back with fp32's";
   if (evidence.outcome == Outcome::stalled) return "the steps are taken";
