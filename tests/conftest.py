@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # They need libraries that only `ci/nightly recipes` installs.
 collect_ignore = ["recipes"]
+
+# xdist's controller imports the class of each warning that a worker reports, and dies if it cannot.
+sys.path.append(str(ROOT / "python"))
 
 # A shell's background job ignores Ctrl-C, and so would each program that a test interrupts.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:

@@ -10,7 +10,7 @@ namespace amp_regress::thresholds {
 // The fp32 shadow.
 
 /// Of all gradients together, beside their largest norm so far: training shrinks the gradients, and
-/// leaves their noise.
+/// leaves their noise. It holds for an optimiser's step sizes too.
 inline constexpr double harmful_gradient_error = 0.2;
 
 /// Gradients with more noise than signal are a finding even if no few lines account for it. A
@@ -32,7 +32,8 @@ inline constexpr double lost_digits = 0.1;
 /// third of it.
 inline constexpr double harmful_error_from_lost_digits = 0.01;
 
-/// So is it if lines that are no layers make this share of it, and it is this many of their roundings.
+/// So is it if lines that are no layers make this share of it, and it is this many of their
+/// roundings.
 inline constexpr double overwhelming_share = 0.9;
 inline constexpr double overwhelming_roundings = 20;
 

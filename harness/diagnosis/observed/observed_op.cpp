@@ -195,7 +195,7 @@ std::vector<at::Tensor> ObservedOp::outputs_in(at::ScalarType wider) const {
       std::vector<at::Tensor> list = stack[i].toTensorVector();
       std::ranges::transform(list, list.begin(), widen);
       stack[i] = list;
-    } else if (argument.ends_with("dtype") && !stack[i].isNone()) {
+    } else if (argument.ends_with("dtype") && (!stack[i].isNone() || inputs_.empty())) {
       stack[i] = c10::IValue(static_cast<std::int64_t>(wider));
     } else if (argument == "half_to_float") {
       stack[i] = false;

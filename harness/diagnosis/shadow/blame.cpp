@@ -68,6 +68,7 @@ void Blame::add_shares(const Blame& other, double weight) {
 
 void Blame::note_gain(int place, double gain) {
   for (Share& share : shares) {
+    share.showed_at = place;
     if (gain <= share.gain || share.has_passed_layer) continue;
     share.magnifier = place;
     share.gain = gain;

@@ -86,6 +86,7 @@ struct Share {
   double part = 0;     ///< Of `Blame::error`.
   int magnifier = -1;  ///< The place that has multiplied it most since, if any stands out.
   double gain = 1;     ///< By how much.
+  int showed_at = -1;  ///< The latest place that has multiplied it, also after a layer.
   /// It has gone through a layer since, and is now part of the noise that every network has.
   bool has_passed_layer = false;
 };

@@ -44,8 +44,8 @@ bool rounds_only_its_result(const WideOp& op) {
           (op.traits().treatment == Treatment::attention && !op.hides_dropout()));
 }
 
-// As `x @ weight` is. Scores such as `q @ k.T` are not, nor are angles, poses and projections, whose
-// sums have few terms.
+// As `x @ weight` is. Scores such as `q @ k.T` are not, nor are angles, poses and projections,
+// whose sums have few terms.
 bool multiplies_by_weight(const WideOp& op, int learned_inputs) {
   if (!op.traits().product || op.inputs().size() < 2) return false;
   const bool is_geometry = op.traits().role == Role::product &&
@@ -122,8 +122,7 @@ Versions Follower::values_of(const WideOp& op, std::size_t index,
   return values;
 }
 
-Source Follower::measure(const at::Tensor& real, const at::Tensor& exact,
-                                   Attribution result) {
+Source Follower::measure(const at::Tensor& real, const at::Tensor& exact, Attribution result) {
   const at::Tensor twin = twins_.version_of(real, 0);
   result.whole = meter_.gap(real, twin, Masks::leave_out);
   if (exact.defined()) {
@@ -139,12 +138,13 @@ Source Follower::measure(const at::Tensor& real, const at::Tensor& exact,
   return blame;
 }
 
-void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
+void Follower::follow(WideOp& op, const ObservedOp& observed, WeightUse use) {
   const std::optional<Format> format = op.rounding();
   const int place = places_.place_of(observed, op.traits().role);
   if (format) places_[place].format = *format;
   const auto sources = std::make_shared<std::vector<Source>>();
   int learned_inputs = 0;
+  bool rounds_to_fp16 = format == Format::fp16;
   bool is_constant = !op.traits().product && op.written() == 0;
   for (const at::Tensor& input : op.inputs()) {
     const Twin* const twin = twins_.find(input);
@@ -152,9 +152,11 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
     sources->push_back(twin->blame);
     learned_inputs += twin->follows_product ? 1 : 0;
     is_constant &= twin->is_constant;
+    rounds_to_fp16 |= twin->rounds_to_fp16;
   }
   const bool is_forward = places_[place].site.phase == Phase::forward;
-  const bool is_layer = is_forward && multiplies_by_weight(op, learned_inputs);
+  const bool is_layer =
+      is_forward && use != WeightUse::filter && multiplies_by_weight(op, learned_inputs);
   const bool is_residual = is_forward && op.traits().role == Role::add && learned_inputs == 2 &&
                            op.results()[0].dim() > 2;
   places_.origin(places_[place].origin).is_layer |= is_layer || is_residual;
@@ -171,7 +173,7 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
 
   for (std::size_t i = 0; i < op.results().size(); ++i) {
     const at::Tensor& real = op.results()[i];
-    const Versions values = values_of(op, i, wide, may_borrow);
+    const Versions values = values_of(op, i, wide, use == WeightUse::cast);
     if (!values[0].defined()) {
       if (i < op.written() && real.defined()) twins_.forget(real);
       continue;
@@ -192,6 +194,7 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, bool may_borrow) {
                     !places_[place].shows_disagreement};
     Twin& twin = twins_.store(real, values);
     twin.is_constant = is_constant;
+    twin.rounds_to_fp16 = rounds_to_fp16;
     twin.follows_product = op.traits().product || learned_inputs > 0;
     twin.blame = only_copies && result.written == 1
                      ? sources->at(0)

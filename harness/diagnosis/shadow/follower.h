@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -11,6 +12,13 @@
 
 namespace amp_regress {
 
+/// What an op does with a model's tensors, which only their names tell.
+enum class WeightUse : std::uint8_t {
+  none,
+  cast,    ///< The weight itself serves as the twin.
+  filter,  ///< A convolution with a fixed kernel, such as a Gaussian window, is no layer.
+};
+
 /// Gives each op's results their versions, and measures the op's own error.
 class Follower {
  public:
@@ -19,9 +27,8 @@ class Follower {
 
   [[nodiscard]] bool reads_twin(const WideOp& op) const;
 
-  /// Throws where the op cannot be run in fp32. A cast that `may_borrow` takes its input for a
-  /// twin.
-  void follow(WideOp& op, const ObservedOp& observed, bool may_borrow);
+  /// Throws where the op cannot be run in fp32.
+  void follow(WideOp& op, const ObservedOp& observed, WeightUse use = WeightUse::none);
 
   /// For a buffer that was rounded before the watch began. Its digits are gone, so its twin is one
   /// of the tensors that it could have been, and `reader` takes the blame.

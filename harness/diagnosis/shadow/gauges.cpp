@@ -105,9 +105,11 @@ void Gauges::measure_margin(const at::Tensor& side, const at::Tensor& difference
 }
 
 void Gauges::measure_ratio(const at::Tensor& ratio, int place, const CodePlaces& places) {
-  meter_.then([this, gaps = gaps_of(ratio, Masks::leave_out), place, &places, weight = count_of(ratio)] {
-    if (places[place].shows_disagreement.value_or(false)) enter(Subject::ratios, place, gaps, weight);
-  });
+  meter_.then(
+      [this, gaps = gaps_of(ratio, Masks::leave_out), place, &places, weight = count_of(ratio)] {
+        if (places[place].shows_disagreement.value_or(false))
+          enter(Subject::ratios, place, gaps, weight);
+      });
 }
 
 void Gauges::measure_integers(const at::Tensor& values, int place) {
@@ -149,6 +151,20 @@ void Gauges::measure_drift(const at::Tensor& tensor, const at::Tensor& at_first)
         wanted->roots[0] <= thresholds::cancelled_change * gaps.of_version[0]->roots[0];
     if (cancels) enter(Subject::drift, 0, gaps, weight);
   });
+}
+
+void Gauges::measure_step_sizes(const WideOp& op) {
+  constexpr double squared_eps = 1e-12;  // Of the largest eps that is in common use.
+  for (const at::Tensor& squares : op.inputs()) {
+    const Twin* const twin = twins_.find(squares);
+    if (twin == nullptr || twin->follows_product) continue;
+    const Gaps gaps = gaps_of(squares, [&](const at::Tensor& values, const at::Tensor& exact) {
+      const at::Tensor factors = ((exact + squared_eps) / (values + squared_eps)).sqrt();
+      return meter_.gap(factors, at::ones_like(factors), Masks::count);
+    });
+    meter_.then(
+        [this, gaps, weight = count_of(squares)] { enter(Subject::step_sizes, 0, gaps, weight); });
+  }
 }
 
 void Gauges::measure_choices(WideOp& op, int place, bool is_in_module) {

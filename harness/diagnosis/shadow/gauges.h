@@ -34,6 +34,9 @@ class Gauges {
   /// For a frozen tensor that has been written again, and held `at_first` when the step began.
   void measure_drift(const at::Tensor& tensor, const at::Tensor& at_first);
 
+  /// For a square root in an update, by which an optimiser such as Adam divides.
+  void measure_step_sizes(const WideOp& op);
+
   /// Counts the picks of a ranking that fp32 would not make.
   void measure_choices(WideOp& op, int place, bool is_in_module);
 

@@ -62,8 +62,9 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
   if (!is_harmful(subject, deviation, history.largest_size, *places_)) return;
 
   const double error = relative_error_in(subject, blame.error, blame.size);
-  const bool is_ruinous =
-      subject == Subject::gradients && relative_error_in(subject, blame.error, history.largest_size) >= thresholds::ruinous_gradient_error;
+  const bool is_ruinous = subject == Subject::gradients &&
+                          relative_error_in(subject, blame.error, history.largest_size) >=
+                              thresholds::ruinous_gradient_error;
   Culprit culprit{.effect = {.on = rule_of(subject).on, .error = error}};
   const auto tested = std::ranges::find_if(
       suspects_, [&](const auto& one) { return includes(one.second, blame.shares[0].origin); });
@@ -73,7 +74,8 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
         tested != suspects_.end()
             ? includes(tested->second, share.origin)
             : std::ssize(culprit.shares) < thresholds::most_culprits &&
-                  share.part >= (1 - thresholds::culprits_share) / 4 * blame.error;
+                  (culprit.shares.empty() ||
+                   share.part >= (1 - thresholds::culprits_share) / 4 * blame.error);
     if (!is_named) continue;
     culprit.shares.push_back(share);
     culprit.origins.push_back(share.origin);
@@ -91,7 +93,7 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
       return;
     }
   } else {
-    if (culprit.shares.empty() || (explained < thresholds::culprits_share && !is_ruinous)) return;
+    if (explained < thresholds::culprits_share && !is_ruinous) return;
     culprit.effect.is_estimate = true;
     culprit.effect.without = error * std::sqrt(std::max(0.0, 1 - explained));
   }
@@ -105,7 +107,7 @@ void Ledger::note_rounding(const Blame& gradients) {
   if (worst_rounding_ || gradients.shares.empty()) return;
   const Share& share = gradients.shares[0];
   const bool stands_out =
-      share.magnifier >= 0 || share.part >= thresholds::telling_share * gradients.error;
+      share.showed_at >= 0 || share.part >= thresholds::telling_share * gradients.error;
   const double limit = share.gain >= thresholds::harmful_gain ? thresholds::harmful_magnified_error
                                                               : thresholds::telling_gradient_error;
   if (!stands_out || error < limit) return;
@@ -114,7 +116,8 @@ void Ledger::note_rounding(const Blame& gradients) {
       .kind = FaultKind::rounding,
       .result = {.name = "result", .dtype = std::string(name_of((*places_)[share.place].format))},
       .share = error};
-  if (share.magnifier >= 0) worst_rounding_->showed_at = places_->site_now(share.magnifier);
+  const int showed_at = share.magnifier >= 0 ? share.magnifier : share.showed_at;
+  if (showed_at >= 0) worst_rounding_->showed_at = places_->site_now(showed_at);
 }
 
 void Ledger::note_help(Subject subject, const Deviation& deviation) {
@@ -127,8 +130,9 @@ void Ledger::note_help(Subject subject, const Deviation& deviation) {
     if (!(without < thresholds::left_by_no_help * error)) continue;
     // A part, such as one module, is only quoted if the whole shows nothing.
     const auto merit = [](Subject of, const Effect& effect) {
-      return std::pair(of < Subject::integers && of != Subject::feature && of != Subject::variation,
-                       effect.error - effect.without);
+      return std::pair(
+          of >= Subject::gradients && of < Subject::integers && of != Subject::variation,
+          effect.error - effect.without);
     };
     Test& test = tests_[suspects_[i].first];
     const Effect effect{.on = rule_of(subject).on, .error = error, .without = without};

@@ -40,7 +40,10 @@ void Probes::note_exact(const WideOp& op) {
 void Probes::gauge_inputs(const ObservedOp& observed, WideOp& op, Stage stage) {
   const OpTraits& traits = op.traits();
   const auto place = [&] { return places_.place_of(observed, traits.role); };
-  if (sites_.phase() == Phase::update) return;
+  if (sites_.phase() == Phase::update) {
+    if (traits.name.ends_with("sqrt") && op.written() == 0) gauges_.measure_step_sizes(op);
+    return;
+  }
   const bool is_forward = sites_.phase() == Phase::forward;
   const bool decides = traits.treatment == Treatment::decision;
   const bool compares = is_forward && decides && !op.results().at(0).is_floating_point();

@@ -43,19 +43,21 @@ void Shadow::note_start(const ObservedOp& op, const OpCall& call) {
   Run& run = *run_;
   run.running_.reset();
   const bool may_write = op.schema().is_mutable() || op.is_collective();
-  const bool is_wanted = run.is_on_ ? !op.is_view() || run.sites_.phase() == Phase::backward
-                                    : may_write && !op.is_view() && !run.twins_.empty();
+  const bool may_load = !run.sites_.is_in_module() && op.name() == "aten::_to_copy";
+  const bool is_wanted = run.follows_ops()
+                             ? !op.is_view() || run.sites_.phase() == Phase::backward
+                             : may_load || (may_write && !op.is_view() && !run.twins_.empty());
   if (!is_wanted) return;
   WideOp& wide = run.running_.emplace(op, call);
   for (const at::Tensor& result : wide.results()) {
     if (result.defined()) run.twins_.note_write(result);
   }
-  if (!run.is_on_ || op.is_view()) return;
+  if (!run.follows_ops() || op.is_view()) return;
   run.guarded(op.name(), [&] {
     if (!wide.inputs().empty()) run.make_way_on(wide.inputs()[0]);
     const bool updates = run.sites_.phase() == Phase::update && !run.sites_.is_in_module();
     const bool may_follow = run.follower_.reads_twin(wide) || (wide.rounding() && !updates);
-    if (run.is_on_ && wide.written() > 0 && may_follow) wide.keep_inputs();
+    if (run.follows_ops() && wide.written() > 0 && may_follow) wide.keep_inputs();
   });
 }
 
@@ -65,9 +67,11 @@ void Shadow::note(const ObservedOp& op, const OpCall& call, double loss_scale) {
   if (!run.running_) return;
   const auto release = c10::make_scope_exit([&] { run.running_.reset(); });
   run.guarded(op.name(), [&] {
-    if (!run.is_on_) return run.forget_written(*run.running_);
-    run.running_->finish(call);
-    run.note(op, *run.running_, loss_scale);
+    WideOp& wide = *run.running_;
+    wide.finish(call);
+    if (run.is_on_) return run.note(op, wide, loss_scale);
+    if (op.is_view() || run.follows_load(op, wide)) return;
+    run.follows_ops() ? run.follow(op, wide) : run.forget_written(wide);
   });
 }
 
@@ -111,9 +115,11 @@ void Shadow::end_step() {
   run.depth_.end_step();
   run.carried_state_.end_step(run.is_on_ && !run.trains_, run.twins_, run.places_);
   // Each training step starts from the real weights and state, so that its error is its own. Until
-  // then a step is one forward pass, whose results the next may use: a cache, or a reference's scores.
+  // then a step is one forward pass, whose results the next may use: a cache, or a reference's
+  // scores.
   if (run.trains_) keep_only_constants(run.twins_);
   run.is_setting_up_ = run.is_setting_up_ && !run.trains_;
+  run.updates_to_follow_ = std::max(0, run.updates_to_follow_ - 1);
   run.step_ = {};
 }
 

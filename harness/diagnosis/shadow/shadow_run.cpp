@@ -12,7 +12,8 @@
 namespace amp_regress {
 namespace {
 
-// Of the frozen tensors that one step writes, as when it merges an adapter.
+// Of the frozen tensors that one step writes, as when it merges an adapter, and of the state that
+// one op of an optimiser writes.
 constexpr std::int64_t most_frozen_values = 1 << 22;
 // The twins make way once this share of a GPU's memory is in use.
 constexpr double fullest_gpu = 0.75;
@@ -24,11 +25,16 @@ bool is_matrix(const at::Tensor& tensor) {
 bool sets_up_weights(const WideOp& op, bool reads_twin) {
   const at::Tensor& result = op.results()[0];
   if (!result.defined()) return false;
-  const bool is_parameter =
+  const bool is_weight =
       result.requires_grad() || std::ranges::any_of(op.inputs(), &at::Tensor::requires_grad);
   // Weights are cast, copied or initialised in place. What is computed afresh is a table.
   const bool is_table = op.written() == 0 && op.traits().treatment != Treatment::cast;
-  return result.numel() > (is_table || reads_twin ? largest_table : largest_lasting_twin) || (is_parameter && is_matrix(result));
+  return result.numel() > (is_table || reads_twin ? largest_table : largest_lasting_twin) ||
+         (is_weight && is_matrix(result));
+}
+
+bool is_cast_to_new_tensor(const WideOp& op) {
+  return op.traits().treatment == Treatment::cast && op.inputs().size() == 1 && op.written() == 0;
 }
 
 // A copy to the host leaves the computation, and its twin would have to wait for the GPU.
@@ -130,10 +136,43 @@ void Shadow::Run::leave_backward_pass() {
   step_.parameters_left = step_.parameters.size();
 }
 
+// A checkpoint may be loaded after any step, and `load_state_dict` casts an optimiser's state to
+// its parameters' dtype. So a line's first casts to fp16 get twins, even in a step without a
+// shadow.
+bool Shadow::Run::follows_load(const ObservedOp& observed, WideOp& op) {
+  constexpr int steps_after_a_load = 3;
+  if (!trains_ || sites_.phase() == Phase::backward || !is_cast_to_new_tensor(op) ||
+      leaves_gpu(op) || op.inputs()[0].numel() > largest_lasting_twin ||
+      op.inputs()[0].requires_grad() || ran_out_of_memory_) {
+    return false;
+  }
+  const bool is_first = op.rounding() == Format::fp16 &&
+                        places_[places_.place_of(observed, Role::copy)].site.step == sites_.step();
+  if (is_first) updates_to_follow_ = steps_after_a_load;
+  if (!is_first && (updates_to_follow_ == 0 || !follower_.reads_twin(op))) return false;
+  follower_.follow(op, observed);
+  return true;
+}
+
+// Only fp16 turns small values to zero.
+bool Shadow::Run::writes_loaded_state(const WideOp& op) {
+  std::int64_t values = 0;
+  bool is_loaded = false;
+  for (const at::Tensor& target : op.results()) {
+    if (!can_have_twin(target)) return false;
+    const NamedMemory* const name = name_of(target);
+    if (target.requires_grad() || (name != nullptr && name->is_trained)) return false;
+    const Twin* const twin = twins_.find(target);
+    values += target.numel();
+    is_loaded = is_loaded || (twin != nullptr && twin->rounds_to_fp16 && !twin->follows_product);
+  }
+  return is_loaded && values <= most_frozen_values;
+}
+
 // An optimiser's own roundings are the business of lost_updates. Only what comes from the forward
-// pass is followed here, as far as a gradient that it changes.
+// pass is followed here, as far as a gradient that it changes, and a state that was cast.
 void Shadow::Run::follow_update(const ObservedOp& observed, WideOp& op) {
-  if (op.written() == 0) return follower_.follow(op, observed, /*may_borrow=*/false);
+  if (op.written() == 0 || writes_loaded_state(op)) return follower_.follow(op, observed);
   const at::Tensor& target = op.results()[0];
   const bool is_gradient = std::ranges::any_of(step_.parameters, [&](const WeakTensor& weak) {
     const at::Tensor parameter(weak.lock());
@@ -141,7 +180,7 @@ void Shadow::Run::follow_update(const ObservedOp& observed, WideOp& op) {
            parameter.grad().is_alias_of(target);
   });
   if (is_gradient) {
-    follower_.follow(op, observed, /*may_borrow=*/false);
+    follower_.follow(op, observed);
     for (const at::Tensor& result : op.results()) {
       if (twins_.find(result) != nullptr) gauges_.measure_changed_gradient(result);
     }
@@ -158,20 +197,29 @@ void Shadow::Run::follow_frozen_write(const ObservedOp& observed, WideOp& op) {
     step_.frozen_values += tensor.numel();
     if (step_.frozen_values > most_frozen_values) return;
   }
-  follower_.follow(op, observed, /*may_borrow=*/false);
+  follower_.follow(op, observed);
   Twin* const twin = twins_.find(tensor);
   if (twin == nullptr) return;
   twin->at_first = at_first.defined() ? at_first : op.real_input(tensor);
   if (at_first.defined()) gauges_.measure_drift(tensor, at_first.view(tensor.sizes()));
 }
 
-bool Shadow::Run::casts_weight(const WideOp& op) {
-  if (is_setting_up_ || op.traits().treatment != Treatment::cast || op.inputs().size() != 1 ||
-      op.written() > 0) {
-    return false;
+bool Shadow::Run::is_parameter(const at::Tensor& tensor) {
+  const NamedMemory* const name = name_of(tensor);
+  const Twin* const twin = twins_.find(tensor);
+  return tensor.requires_grad() || (name != nullptr && !name->is_buffer) ||
+         (twin != nullptr && twin->casts_parameter);
+}
+
+WeightUse Shadow::Run::use_of_weights(const WideOp& op) {
+  if (op.traits().product == Operation::convolution && op.inputs().size() == 2) {
+    const at::Tensor& kernel = op.inputs()[1];
+    if (kernel.size(1) == 1 && !is_parameter(kernel)) return WeightUse::filter;
   }
+  if (is_setting_up_ || !is_cast_to_new_tensor(op)) return WeightUse::none;
   const at::Tensor& input = op.inputs()[0];
-  return name_of(input) != nullptr || (input.requires_grad() && input.is_leaf());
+  const bool is_weight = name_of(input) != nullptr || (input.requires_grad() && input.is_leaf());
+  return is_weight ? WeightUse::cast : WeightUse::none;
 }
 
 // A model is often cast before the watch begins. Two runs that are compared keep to real values.
@@ -230,14 +278,15 @@ void Shadow::Run::follow_pass(const ObservedOp& observed, WideOp& op) {
     if (is_frozen) return follow_frozen_write(observed, op);
     if (op.results()[0].numel() > largest_lasting_twin) return forget_written(op);
   }
-  const bool may_borrow = casts_weight(op);
-  follower_.follow(op, observed, may_borrow);
+  const WeightUse use = use_of_weights(op);
+  follower_.follow(op, observed, use);
   Twin* const twin = twins_.find(op.results()[0]);
   if (twin == nullptr) return;
   // A checkpoint is loaded in place.
   twin->is_constant |= is_setting_up_;
   twin->is_from_setup = is_setting_up_;
-  if (sites_.phase() != Phase::forward || may_borrow) return;
+  twin->casts_parameter = use == WeightUse::cast && is_parameter(op.inputs()[0]);
+  if (sites_.phase() != Phase::forward || use == WeightUse::cast) return;
   if (sites_.is_in_module()) depth_.note(sites_.module(), twin->blame);
   probes_.gauge_result(observed, op, stage());
 }

@@ -40,7 +40,13 @@ class Shadow::Run {
   void forget_written(const WideOp& op);
   void note_stored_buffers(const ObservedOp& observed, const WideOp& op);
   void follow_pass(const ObservedOp& observed, WideOp& op);
-  [[nodiscard]] bool casts_weight(const WideOp& op);
+  [[nodiscard]] bool is_parameter(const at::Tensor& tensor);
+  [[nodiscard]] WeightUse use_of_weights(const WideOp& op);
+  bool follows_load(const ObservedOp& observed, WideOp& op);
+  [[nodiscard]] bool writes_loaded_state(const WideOp& op);
+  [[nodiscard]] bool follows_ops() const {
+    return is_on_ || (updates_to_follow_ > 0 && sites_.phase() == Phase::update);
+  }
   [[nodiscard]] Stage stage() const {
     return trains_ ? Stage::training : is_setting_up_ ? Stage::setting_up : Stage::inference;
   }
@@ -67,6 +73,7 @@ class Shadow::Run {
   bool is_setting_up_ = true;  ///< Until the first forward pass.
   bool trains_ = false;
   bool includes_next_step_ = false;
+  int updates_to_follow_ = 0;  ///< After a load, even in steps without a shadow.
   int extra_steps_ = 0;
   std::optional<Format> coarsest_;
   std::map<std::string, int> module_numbers_;

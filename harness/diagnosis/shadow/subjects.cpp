@@ -57,6 +57,7 @@ const SubjectRule& rule_of(Subject subject) {
   constexpr double any = std::numeric_limits<double>::min();
   static constexpr auto rules = std::to_array<SubjectRule>({
       {"the differences between examples", outputs, always, harmful_feature_error},
+      {"the ratios", outputs, always, harmful_ratio_error},
       {"the gradients", gradients, always, harmful_gradient_error, harmful_magnified_error,
        harmful_error_from_lost_digits},
       {"the gradients that the optimiser gets", gradients, always, harmful_gradient_error,
@@ -66,12 +67,12 @@ const SubjectRule& rule_of(Subject subject) {
        harmful_error_from_lost_digits},
       {"the variations within the outputs", outputs, in_inference, harmful_variation_error},
       {"after one step, the frozen values", state, always, any},
+      {"the optimiser's step sizes", state, always, harmful_gradient_error},
       {"the comparisons' answers", choices, if_used, never, harmful_comparison_error,
        harmful_comparison_error},
       {"the buckets", choices, if_used, harmful_bucket_error},
       {"the integers", choices, always, harmful_bucket_error},
       {"the likelihoods", outputs, always, harmful_margin_error},
-      {"the ratios", outputs, always, harmful_ratio_error},
       {"the results", outputs, in_inference, never, never, lost_digits},
       {"one module's gradients", gradients, always, never, never, harmful_magnified_error},
       {"the signs and masks that follow", choices, always, never, never, harmful_comparison_error},

@@ -15,17 +15,18 @@ namespace amp_regress {
 /// Findings are listed in this order.
 enum class Subject : std::uint8_t {
   feature,  ///< The column of a model's input that one cast blurs most.
+  ratios,   ///< Of one op, whose two sides agree in fp32.
   gradients,
   changed_gradients,  ///< By code between the backward pass and the update.
   choices,            ///< Of one ranking.
   outputs,
   variation,    ///< Of one output, along its last axis.
   drift,        ///< Of frozen tensors.
+  step_sizes,   ///< Of an optimiser whose state was cast.
   comparisons,  ///< Of one op, beside the count of its rarer answer.
   buckets,      ///< That one op finds for positions or data.
   integers,     ///< That one op rounds its input to.
   margins,      ///< Of one subtraction, between two evaluations that have yet to move apart.
-  ratios,       ///< Of one op, whose two sides agree in fp32.
   results,      ///< Of one op after the model.
   module_gradients,
   decisions,  ///< The masks or signs of one op.
@@ -63,8 +64,9 @@ struct Deviation {
 
 double relative_error_in(Subject subject, double error, double size);
 
-/// Whether the shares of an error tell too little, so that only a test can place it. A late rounding
-/// makes ties, which spoil many signs, and the two sides of a ratio have most roundings in common.
+/// Whether the shares of an error tell too little, so that only a test can place it. A late
+/// rounding makes ties, which spoil many signs, and the two sides of a ratio have most roundings in
+/// common.
 inline bool needs_test(Subject subject) {
   return subject == Subject::decisions || subject == Subject::ratios;
 }

@@ -30,6 +30,8 @@ struct Twin {
   bool follows_product = false;  ///< Of matrices, as a network's values do.
   /// No matrix product and no write in place lies behind it, as with a table or a cast of a buffer.
   bool is_constant = false;
+  bool rounds_to_fp16 = false;  ///< Such a rounding lies behind it.
+  bool casts_parameter = false;
   bool is_from_setup = false;  ///< It was made ahead of the first forward pass.
   /// For a frozen tensor that this step has written: its values from before.
   at::Tensor at_first;

@@ -200,17 +200,31 @@ bool WideOp::multiplies_by_large_weight() const {
          is_narrow_type(inputs_[1].scalar_type()) && inputs_[1].numel() > largest_widened_weight;
 }
 
+// After `torch.set_default_dtype(torch.bfloat16)`, `linspace` and a division of integers give bf16.
+bool WideOp::has_default_dtype() const {
+  return written_ == 0 && !results_.empty() && results_[0].defined() &&
+         is_low_precision(results_[0].scalar_type()) && argument("dtype").isNone() &&
+         std::ranges::none_of(
+             inputs_,
+             [](const at::Tensor& input) { return is_narrow_type(input.scalar_type()); }) &&
+         results_[0].scalar_type() == c10::get_default_dtype_as_scalartype();
+}
+
 torch::jit::Stack WideOp::wide_arguments(
     const std::function<at::Tensor(const at::Tensor&)>& value_of) const {
   torch::jit::Stack stack = op_.arguments();
+  const bool by_default = has_default_dtype();
   for (std::size_t i = 0; i < stack.size(); ++i) {
     const c10::Argument& formal = op_.schema().arguments()[i];
-    if (formal.name().ends_with("dtype") && stack[i].isInt()) {
-      if (is_narrow_type(stack[i].toScalarType())) stack[i] = at::kFloat;
+    if (formal.name().ends_with("dtype")) {
+      if (stack[i].isInt() ? is_narrow_type(stack[i].toScalarType()) : by_default)
+        stack[i] = at::kFloat;
     } else if (formal.name() == "half_to_float") {
       stack[i] = false;
     } else {
       stack[i] = with_tensors(stack[i], [&](const at::Tensor& tensor) {
+        if (by_default && !tensor.is_floating_point() && tensor.scalar_type() != at::kBool)
+          return tensor.to(at::kFloat);
         const bool is_narrow = is_narrow_type(tensor.scalar_type());
         const at::Tensor wide = reads(i) ? value_of(tensor) : is_narrow ? widened(tensor) : tensor;
         return may_be_written(formal) ? wide.clone() : wide;

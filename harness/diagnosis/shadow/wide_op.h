@@ -57,6 +57,7 @@ class WideOp {
   [[nodiscard]] bool reads(std::size_t index) const;
   [[nodiscard]] bool uses_tf32() const;
   [[nodiscard]] bool multiplies_by_large_weight() const;
+  [[nodiscard]] bool has_default_dtype() const;
   [[nodiscard]] torch::jit::Stack wide_arguments(
       const std::function<at::Tensor(const at::Tensor&)>& value_of) const;
   [[nodiscard]] std::vector<at::Tensor> call_on(torch::jit::Stack stack) const;

@@ -4,11 +4,14 @@
 
 #include <algorithm>
 
+#include "harness/trace/finding_thresholds.h"
+
 namespace amp_regress {
 namespace {
 
 FindingKind kind_of_damage(Subject subject, const Share& share, const CodePlaces& places) {
-  if (subject == Subject::drift) return FindingKind::rounding_error;
+  if (subject == Subject::drift || subject == Subject::step_sizes)
+    return FindingKind::rounding_error;
   const Origin& origin = places.origin(share.origin);
   if (origin.loss == DigitLoss::disagreement) return FindingKind::disagreement;
   if (subject == Subject::variation || subject == Subject::buckets ||
@@ -54,6 +57,9 @@ std::string consequence_of(Subject subject, const Share& share, const CodePlaces
     return ": in fp32 these writes to a frozen tensor cancel, but their roundings stay, and add up "
            "from step to step";
   }
+  if (subject == Subject::step_sizes) {
+    return ": small values of the optimiser's state become 0, and it divides by their root";
+  }
   if (subject == Subject::variation) return ": that is as much as the output varies";
   if (subject == Subject::choices) return ": that changes how the scores rank";
   if (subject == Subject::margins) {
@@ -95,7 +101,9 @@ Finding finding_for(Subject subject, std::span<const Share> shares, Effect effec
     return std::pair(is_ordinary, is_ordinary ? 0 : share.place);
   };
   for (const Share& share : shares) {
-    if (4 * share.part >= shares[0].part && rank(share) < rank(*first)) first = &share;
+    // What a frozen tensor gains and loses again has the same roundings both times.
+    if (subject != Subject::drift && 3 * share.part >= shares[0].part && rank(share) < rank(*first))
+      first = &share;
   }
   const CodePlace& place = places[first->place];
   effect.subject = rule_of(subject).words;
@@ -108,6 +116,10 @@ Finding finding_for(Subject subject, std::span<const Share> shares, Effect effec
   }
   const FindingKind kind = kind_of_damage(subject, *first, places);
   effect.is_estimate = effect.is_estimate || place.reads_stored_rounding;
+  const std::string consequence = effect.without > thresholds::left_by_a_cure * effect.error
+                                      ? ": that is only the largest of many roundings, and all the "
+                                        "lines around it need more digits too"
+                                      : consequence_of(subject, *first, places);
   return {
       .kind = kind,
       .cause = cause_of(kind),
@@ -115,8 +127,7 @@ Finding finding_for(Subject subject, std::span<const Share> shares, Effect effec
       .size = std::min(effect.error, 1.0),
       .text = fmt::format("{} in {} moves values near {:.5g} by about {:.2g}{}",
                           place.reads_stored_rounding ? "storing this line's buffer" : "computing",
-                          name_of(place.format), place.size, place.own_error,
-                          consequence_of(subject, *first, places)),
+                          name_of(place.format), place.size, place.own_error, consequence),
       .effect = std::move(effect)};
 }
 

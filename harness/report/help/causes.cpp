@@ -169,8 +169,10 @@ constexpr auto cause_table = std::to_array<HelpEntry>({
      .to_fix = "Keep the weights in fp32, and compute in 16 bits under autocast. Or use an "
                "optimiser with stochastic rounding or Kahan summation."},
     {.name = "lost_precision",
-     .meaning = "The format keeps too few digits for one computation, and a later op magnifies the "
-                "error. The evidence is a `merged_values` or `cancellation` finding, an op that the fp32 shadow blames for the gradients' error, or only that the same loop is healthy in fp32.",
+     .meaning =
+         "The format keeps too few digits for one computation, and a later op magnifies the "
+         "error. The evidence is a `merged_values` or `cancellation` finding, an op that the fp32 "
+         "shadow blames for the gradients' error, or only that the same loop is healthy in fp32.",
      .to_confirm = "Run the named line in fp32, with autocast off, and compare the loss.",
      .to_fix = "Keep that line or module in fp32. fp16 has three more bits than bf16, which may "
                "also be enough."},

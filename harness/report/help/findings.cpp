@@ -19,46 +19,46 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "weight was cast under `no_grad` and autocast reuses that copy in training, or reuses a "
          "copy after the weight has changed (cause `autocast_cache`). The gradients are divided by "
          "the loss scale twice, by the scaler or by hand (`unscaled_twice`), or are clipped before "
-         "they are unscaled (`changed_while_scaled`). Or {ruinous_flush} of a gradient's magnitude underflows in fp16, at a loss scale below {ample_scale} (`scale_too_low`).",
+         "they are unscaled (`changed_while_scaled`). Or {ruinous_flush} of a gradient's magnitude "
+         "underflows in fp16, at a loss scale below {ample_scale} (`scale_too_low`).",
      .to_confirm = "Compare the named module's gradient norm with that of the same step in fp32.",
      .to_fix = "For the cache, pass `cache_enabled=False` to autocast. Call `scaler.unscale_` "
                "once, ahead of any clipping, with the optimiser that `scaler.step` gets. For "
                "underflow, use a `GradScaler`, or bf16."},
     {.name = "lost_updates",
-     .meaning =
-         "At least {update_loss} of what a step should have changed in a 16-bit tensor was rounded away, by magnitude. A bf16 weight near 0.05 ignores any update below 0.0001, and a weight of 1 "
-         "any below 0.002.\nThe tensor is any that outlives the step, such as weights, an EMA, "
-         "moments or a counter, whether it is changed in place, copied back or replaced. Batch "
-         "norm's statistics count when half of them are stuck a tenth of a deviation away. An "
-         "average that decays and then adds is judged by the two together. One that gives its "
-         "input a weight of {brisk_average} or more never counts, because it follows its input to "
-         "within 8%.",
+     .meaning = "At least {update_loss} of what a step should have changed in a 16-bit tensor was "
+                "rounded away, by magnitude. A bf16 weight near 0.05 ignores any update below "
+                "0.0001, and a weight of 1 any below 0.002.\nThe tensor is any that outlives the "
+                "step, such as weights, an EMA, moments or a counter, whether it is changed in "
+                "place, copied back or replaced. Batch norm's statistics count when half of them "
+                "are stuck a tenth of a deviation away. An average that decays and then adds is "
+                "judged by the two together. One that gives its input a weight of {brisk_average} "
+                "or more never counts, because it follows its input to within 8%.",
      .to_confirm = "Copy the tensor, take one step, and print `(tensor != copy).float().mean()`.",
      .to_fix = "Keep the tensor in fp32. For weights, that means loading the model in fp32 and "
                "using autocast. Or use an optimiser with stochastic rounding or Kahan summation."},
     {.name = "flushed_values",
      .meaning =
-         "A cast to fp8 turns {flushed_count} of a tensor's values to zero, and {flushed_size} of the average row or column. An outlier has set the scale, or the scale is too low. The small entries "
-         "of a softmax, and of its gradient, do not count.",
+         "A cast to fp8 turns {flushed_count} of a tensor's values to zero, and {flushed_size} of "
+         "the average row or column. An outlier has set the scale, or the scale is too low. The "
+         "small entries of a softmax, and of its gradient, do not count.",
      .to_confirm = "Compare `count_nonzero()` before and after the cast.",
      .to_fix = "Give each row or block a scale of its own, or keep the layer in bf16."},
     {.name = "clipped_values",
-     .meaning =
-         "Scaled values pass an fp8 format's limit and are saturated, by the cast or by a clamp "
-         "to that limit just ahead of it. That changes the tensor by {clip} again and again, or by "
-         "{ruinous_clip} in one forward pass.",
+     .meaning = "Scaled values pass an fp8 format's limit and are saturated, by the cast or by a "
+                "clamp to that limit just ahead of it. That changes the tensor by {clip} again and "
+                "again, or by {ruinous_clip} in one forward pass.",
      .to_confirm = "Print `(x * scale).abs().max()`. The limit is 448 in e4m3, and 57,344 in e5m2.",
      .to_fix = "Take the scale from the tensor that is being cast, or keep the layer in bf16."},
     {.name = "merged_values",
-     .meaning =
-         "Values that have to stay apart were rounded together. bf16 holds whole numbers only up "
-         "to 256, and fp16 up to 2,048.\nIt is a finding when distinct whole numbers or evenly "
-         "spaced values become equal, unless they only divide or are only looked up, and when an "
-         "id changes ahead of a test for equality. A column of a model's input, such as a "
-         "latitude, counts if its rounding is {feature} of its spread. So do indices, and the "
-         "buckets of positions or data, if {buckets} of them differ from fp32's. Lost digits ahead "
-         "of `sin`, `cos` or `grid_sample` have this name too, and are judged as a `cancellation` "
-         "is.",
+     .meaning = "Values that have to stay apart were rounded together. bf16 holds whole numbers "
+                "only up to 256, and fp16 up to 2,048.\nIt is a finding when distinct whole "
+                "numbers or evenly spaced values become equal, unless they only divide or are only "
+                "looked up, and when an id changes ahead of a test for equality. A column of a "
+                "model's input, such as a latitude, counts if its rounding is {feature} of its "
+                "spread. So do indices, and the buckets of positions or data, if {buckets} of them "
+                "differ from fp32's. Lost digits ahead of `sin`, `cos` or `grid_sample` have this "
+                "name too, and are judged as a `cancellation` is.",
      .to_confirm = "Compare `x.unique().numel()` before and after the named line.",
      .to_fix = "Keep positions, timesteps, indices and coordinates in fp32, or as integers, until "
                "they have been embedded."},
@@ -66,7 +66,8 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
      .meaning = "One quantity is computed twice, in different precisions, and the ratio of the two "
                 "is taken, by a division or as the exponential of a difference. The usual case is "
                 "PPO with a rollout and an update that differ in precision.\nIt is a finding if "
-                "the first such ratio is 1 in the fp32 shadow, and in the real run is {ratio} off or makes most of the gradients' error.",
+                "the first such ratio is 1 in the fp32 shadow, and in the real run is {ratio} off "
+                "or makes most of the gradients' error.",
      .to_confirm =
          "Print the ratio or the difference before the first update. It should be exactly 1 or 0.",
      .to_fix = "Compute both sides in the same precision, best in fp32."},
@@ -79,18 +80,18 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "the op that suffers. A line has lost digits if the fp32 shadow measures that its "
          "rounding makes up {lost_digits} of a later value. Layers and residual connections do not "
          "count. It is a finding if such lines make most of an error of {from_lost_digits} in the "
-         "gradients or outputs, of {magnified} in one module's gradients, or of {lost_digits} in a result after the model, or if they change a ranking's picks. Sums that still equal "
-         "their reference's count once they are {margin} nats off.",
+         "gradients or outputs, of {magnified} in one module's gradients, or of {lost_digits} in a "
+         "result after the model, or if they change a ranking's picks. Sums that still equal their "
+         "reference's count once they are {margin} nats off.",
      .to_confirm = "Compute the difference from fp32 inputs too, and compare the two.",
      .to_fix = "Compute everything from the first op to the second in fp32, with autocast off."},
     {.name = "long_sums",
-     .meaning =
-         "A sum of {terms} or more terms is kept in 16 bits, and ends {sum} or more from the exact "
-         "sum. A sum of whole numbers is a count, and has to be exact. It may be a loop of "
-         "additions, gradient accumulation, or one op such as `index_add`. The gradient of "
-         "a weight that autocast casts once and a loop uses many times may be off by "
-         "{shared_cast}.\n"
-         "In fp8, it is a product that `use_fast_accum=True` changes by {fast_sum} or more.",
+     .meaning = "A sum of {terms} or more terms is kept in 16 bits, and ends {sum} or more from "
+                "the exact sum. A sum of whole numbers is a count, and has to be exact. It may be "
+                "a loop of additions, gradient accumulation, or one op such as `index_add`. The "
+                "gradient of a weight that autocast casts once and a loop uses many times may be "
+                "off by {shared_cast}.\nIn fp8, it is a product that `use_fast_accum=True` changes "
+                "by {fast_sum} or more.",
      .to_confirm = "Add the same terms in fp32, and compare.",
      .to_fix = "Keep the running sum in fp32, and cast it once it is complete."},
     {.name = "lost_constants",
@@ -109,12 +110,14 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "largest so far. In inference, it is large at {outputs} of an output, or {variation} of "
          "that output's variation along its last axis. If one op has multiplied the lines' error "
          "by {gain}, then {magnified} of the gradients or of an output is enough, and so are wrong "
-         "answers of a comparison that reach {comparisons} of its rarer answer. So are {roundings} roundings' worth, if {overwhelming} of that comes from lines that are no layers.\nA ranking such as "
-         "`topk` counts once {choices} of its picks differ from fp32's, and its scores' error is "
-         "{score_noise} of their spread. With {broken_choices} wrong it always counts, also after "
-         "the model. A frozen tensor counts if writes that cancel in fp32 have changed it.\nWith "
-         "the named lines in fp32, at most {left} of the error may be left, unless the gradients are {ruinous} off. Rounding to fp8 is not "
-         "blamed.",
+         "answers of a comparison that reach {comparisons} of its rarer answer. So are {roundings} "
+         "roundings' worth, if {overwhelming} of that comes from lines that are no layers.\nA "
+         "ranking such as `topk` counts once {choices} of its picks differ from fp32's, and its "
+         "scores' error is {score_noise} of their spread. With {broken_choices} wrong it always "
+         "counts, also after the model. A frozen tensor counts if writes that cancel in fp32 have "
+         "changed it, and a cast of an optimiser's state if it leaves the step sizes {gradients} "
+         "off.\nWith the named lines in fp32, at most {left} of the error may be left, unless the "
+         "gradients are {ruinous} off. Rounding to fp8 is not blamed.",
      .to_confirm = "Run the named line in fp32, and compare the two runs' results.",
      .to_fix = "Compute that line in fp32, with autocast and TF32 off. Merge an adapter into a "
                "copy of the weights."},
@@ -145,7 +148,10 @@ std::string with_thresholds(std::string_view text) {
                                          {"choices", harmful_choice_error},
                                          {"score_noise", harmful_score_noise},
                                          {"broken_choices", broken_choice_error},
-                                         {"ratio", harmful_ratio_error}, {"overwhelming", overwhelming_share}, {"ruinous", ruinous_gradient_error}, {"left", left_by_a_cure}}) {
+                                         {"ratio", harmful_ratio_error},
+                                         {"overwhelming", overwhelming_share},
+                                         {"ruinous", ruinous_gradient_error},
+                                         {"left", left_by_a_cure}}) {
     values.push_back(fmt::arg(name, fmt::format("{:g}%", 100 * share)));
   }
   for (const auto& [name, number] : Named{{"ample_scale", ample_scale},
@@ -153,7 +159,8 @@ std::string with_thresholds(std::string_view text) {
                                           {"margin", harmful_margin_error},
                                           {"terms", fewest_terms},
                                           {"culprits", most_culprits},
-                                          {"roundings", overwhelming_roundings}, {"gain", harmful_gain}}) {
+                                          {"roundings", overwhelming_roundings},
+                                          {"gain", harmful_gain}}) {
     values.push_back(fmt::arg(name, fmt::format("{:g}", number)));
   }
   return fmt::vformat(text, values);

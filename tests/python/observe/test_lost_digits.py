@@ -203,7 +203,78 @@ def test_gradients_with_more_noise_than_signal_are_never_healthy():
     """No five lines make most of the error: each layer's call is an origin of its own."""
     model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(24)))
     for layer in model:
-        nn.init.orthogonal_(layer.weight)
-    step = stepping(model, lambda x, _: (300 * model(x).float()).sin().mean())
+        layer.weight.data = torch.eye(16) + torch.randn(16, 16) / 30
+    step = stepping(model, lambda x, _: (3000 * model(x).float()).sin().mean())
     findings = findings_of(model, step, classes(3))
     assert findings[0].effect.error > 1
+    assert "the largest of many roundings" in findings[0].text
+
+
+@pytest.mark.parametrize(("is_fixed", "expected"), [(False, ["cancellation"]), (True, [])])
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_fixed_filter_is_no_layer(is_buffer, is_fixed, expected, monkeypatch):
+    """Local variances, as SSIM takes them."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = nn.Conv2d(1, 1, 1).cuda()
+    window = torch.full((1, 1, 7, 7), 1 / 49).cuda()
+    if is_buffer:
+        model.register_buffer("window", window)
+
+    @torch.no_grad()
+    @torch.autocast("cuda", torch.float16)
+    def step(image):
+        restored = image + 0.001 * model(torch.randn_like(image))
+        with torch.autocast("cuda", torch.float16, enabled=not is_fixed):
+            mean, square = functional.conv2d(torch.cat([restored, restored**2]), window)
+            return square - mean.float() ** 2
+
+    images = 0.9 + 0.02 * torch.rand(3, 1, 1, 24, 24).cuda()
+    assert [each.kind for each in findings_of(model, step, images)] == expected
+
+
+@pytest.mark.parametrize(
+    ("ramp", "status"),
+    [
+        ("torch.linspace(-300, 300, 1000, device='cuda')", 1),
+        ("torch.arange(1000, device='cuda') / 2", 1),
+        ("torch.linspace(-300, 300, 1000, device='cuda', dtype=torch.float32)", 0),
+    ],
+)
+def test_roundings_to_a_default_dtype_of_bf16(project, ramp, status):
+    project.write(
+        "waves.py",
+        f"""
+        import torch
+        torch.set_default_dtype(torch.bfloat16)
+        model = torch.nn.Linear(1000, 8).cuda()
+        with torch.no_grad():
+            for rate in (1, 2, 4):
+                angles = {ramp}
+                model((rate * angles.float()).sin().bfloat16()[None])
+        """,
+    )
+    findings = project.run("waves.py", status).answer["findings"]
+    assert [(each["kind"], each["line"]) for each in findings] == [("merged_values", 7)] * status
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize(("dtype", "status"), [("float16", 1), ("bfloat16", 0)])
+def test_an_optimisers_state_that_is_cast_between_two_steps(project, dtype, status, foreach):
+    project.write(
+        "resume.py",
+        f"""
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Linear(32, 64).cuda()
+        optimizer = torch.optim.Adam(model.parameters(), 1e-4, foreach={foreach})
+        for step in range(14):
+            if step == 11:
+                for state in optimizer.state.values():
+                    state["exp_avg_sq"] = state["exp_avg_sq"].to(torch.{dtype}).float()
+            optimizer.zero_grad()
+            (model(torch.randn(256, 32).cuda()).square().mean() / 10).backward()
+            optimizer.step()
+        """,
+    )
+    findings = project.run("resume.py", status).answer["findings"]
+    assert [(each["kind"], each["line"]) for each in findings] == [("rounding_error", 9)] * status
