@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from docs.pages import PAGES, README, ROOT, blocks, fenced, name_of
@@ -124,7 +125,7 @@ def test_the_readme_shows_the_tutorials_runs():
 )
 def test_a_pages_commands(page, build, tmp_path, monkeypatch):
     # The pages say `python`, which has to be the one that has PyTorch, as in an active environment.
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     folder = shutil.copytree(ROOT / "examples/scripts", tmp_path / "scripts")
     for language, text in fenced(page):
         for session in re.split(r"^\$ ", text, flags=re.M)[1:] if language == "console" else ():
