@@ -63,9 +63,13 @@ void FindingSearch::end_step() {
 }
 
 void FindingSearch::begin_step(int count) {
-  writes_ = is_whole_step_ = is_examined(count);
+  const std::vector<Finding> findings = tally_.findings();
+  // Behind a layer that starts at zero, the first updates are tiny. A short run has to show more.
+  const bool has_early_loss =
+      count < 4 && std::ranges::count(findings, FindingKind::lost_updates, &Finding::kind) > 0;
+  writes_ = is_whole_step_ = is_examined(count) || has_early_loss;
   looks_for_underflow_ = is_examined_for_underflow(count);
-  shadow_.begin_step(count, tally_.findings());
+  shadow_.begin_step(count, findings);
 }
 
 Measured FindingSearch::measured() const {

@@ -11,7 +11,8 @@
 namespace amp_regress {
 namespace {
 
-constexpr Rule lost_update_rule{FindingKind::lost_updates, Cause::updates_rounded_away};
+constexpr Rule lost_update_rule{FindingKind::lost_updates, Cause::updates_rounded_away,
+                                Persistence::beyond_the_start};
 
 enum class Updated : std::uint8_t { weights, state, running_statistics };
 

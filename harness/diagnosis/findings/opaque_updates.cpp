@@ -18,7 +18,8 @@
 namespace amp_regress {
 namespace {
 
-constexpr Rule opaque_update_rule{FindingKind::lost_updates, Cause::updates_rounded_away};
+constexpr Rule opaque_update_rule{FindingKind::lost_updates, Cause::updates_rounded_away,
+                                  Persistence::beyond_the_start};
 constexpr std::int64_t weights_in_sample = 1 << 14;
 
 // An odd step, so that the sample is not a few columns of a matrix.

@@ -30,6 +30,7 @@ void Tally::end_step() {
     const bool needs_most = std::get<const Rule*>(key)->needs_most_calls;
     const bool is_damaged =
         needs_most ? 2 * count.damaged_calls >= count.calls : count.damaged_calls > 0;
+    count.came_after_a_sound_step |= is_damaged && count.damaged_steps < count.steps;
     if (count.steps++ == 0) count.first_was_damaged = is_damaged;
     count.latest_in_a_row = is_damaged ? count.latest_in_a_row + 1 : 0;
     if (is_damaged && count.damaged_steps++ == 0) count.finding = std::move(count.worst_call);
@@ -42,8 +43,10 @@ std::vector<Finding> Tally::findings() const {
   std::vector<Finding> findings;
   for (const auto& [key, count] : counts_) {
     const bool is_usual = 2 * count.damaged_steps >= count.steps;
+    const bool lasts = is_usual || count.latest_in_a_row >= 2;
+    const bool has_ended = count.latest_in_a_row == 0 && !count.came_after_a_sound_step;
     const bool persists =
-        std::array{is_usual || count.latest_in_a_row >= 2, is_usual && count.first_was_damaged,
+        std::array{lasts, lasts && !has_ended, is_usual && count.first_was_damaged,
                    count.damaged_steps == count.steps, true}
             .at(static_cast<std::size_t>(std::get<const Rule*>(key)->persistence));
     if (count.finding && persists) findings.push_back(*count.finding);

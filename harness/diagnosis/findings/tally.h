@@ -13,7 +13,10 @@ namespace amp_regress {
 
 /// When damage at one place comes from the code, and not the chance of one batch.
 enum class Persistence : std::uint8_t {
-  lasting,         ///< In half of the steps, or in the latest two: a counter stalls late.
+  lasting,  ///< In half of the steps, or in the latest two: a counter stalls late.
+  /// The same, unless the damage has ended for good, as that of a warm-up's first small updates
+  /// does.
+  beyond_the_start,
   from_the_start,  ///< In half of the steps, the first among them.
   always,
   once,  ///< In any step: no sound code does this to any batch.
@@ -50,6 +53,7 @@ class Tally {
     int damaged_steps = 0;
     int latest_in_a_row = 0;
     bool first_was_damaged = false;
+    bool came_after_a_sound_step = false;
     std::optional<Finding> finding;
   };
 

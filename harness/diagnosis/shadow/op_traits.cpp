@@ -27,6 +27,9 @@ Treatment treatment_of(const c10::OperatorHandle& op, std::string_view name, Rol
   }
   if (name == "native_dropout") return Treatment::dropout;
   if (name == "_scaled_mm") return Treatment::scaled_product;
+  if (is_among(name, "mm addmm bmm baddbmm") && schema.argumentIndexWithName("out_dtype")) {
+    return Treatment::widening_product;
+  }
   const bool is_fused_layer = has_any_word(name, "attention rnn lstm gru dropout rrelu");
   if (op.hasTag(at::Tag::nondeterministic_seeded)) {
     return is_fused_layer ? Treatment::unknown : Treatment::fresh;

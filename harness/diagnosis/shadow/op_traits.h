@@ -20,9 +20,10 @@ enum class Treatment : std::uint8_t {
   decision,   ///< A sign, a comparison or a rounding by intent. The twin takes the real one.
   ranking,    ///< The twin takes its own values from the real indices.
   dropout,    ///< The twin takes the real mask.
-  attention,  ///< These two have no kernel for fp32, and are written out.
+  attention,  ///< These three have no kernel for fp32, and are written out.
   scaled_product,
-  unknown,  ///< It cannot be run again, and the twins of its inputs are lost.
+  widening_product,  ///< It takes an `out_dtype`.
+  unknown,           ///< It cannot be run again, and the twins of its inputs are lost.
 };
 
 struct OpTraits {

@@ -172,6 +172,15 @@ std::vector<at::Tensor> WideOp::scaled_product_of(const torch::jit::Stack& stack
   return {has_bias ? product + stack[4].toTensor() : product};
 }
 
+// For the products that take an `out_dtype`, which have no kernel on the CPU.
+at::Tensor WideOp::plain_product_of(const torch::jit::Stack& stack) const {
+  if (argument("beta").isNone()) return stack[0].toTensor().matmul(stack[1].toTensor());
+  const at::Tensor product =
+      stack[1].toTensor().matmul(stack[2].toTensor()).mul_(argument("alpha").toScalar());
+  const at::Scalar beta = argument("beta").toScalar();
+  return beta.equal(0) ? product : product.add(stack[0].toTensor(), beta);
+}
+
 std::vector<at::Tensor> WideOp::call_on(torch::jit::Stack stack) const {
   const c10::FunctionSchema& schema = op_.schema();
   // cuDNN's TF32 can only be switched off for all threads, and fp64 avoids it too.
@@ -256,6 +265,8 @@ std::vector<at::Tensor> WideOp::run(
       return wide_attention(op_.schema(), stack);
     case Treatment::scaled_product:
       return scaled_product_of(stack);
+    case Treatment::widening_product:
+      return {plain_product_of(stack)};
     case Treatment::ranking:
       return {picks_from(stack[0].toTensor())};
     case Treatment::dropout: {

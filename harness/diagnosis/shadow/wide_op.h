@@ -62,6 +62,7 @@ class WideOp {
       const std::function<at::Tensor(const at::Tensor&)>& value_of) const;
   [[nodiscard]] std::vector<at::Tensor> call_on(torch::jit::Stack stack) const;
   [[nodiscard]] std::vector<at::Tensor> scaled_product_of(const torch::jit::Stack& stack) const;
+  [[nodiscard]] at::Tensor plain_product_of(const torch::jit::Stack& stack) const;
   [[nodiscard]] at::Tensor picks_from(const at::Tensor& values) const;
 
   c10::OperatorHandle handle_;

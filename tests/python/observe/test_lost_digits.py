@@ -278,3 +278,19 @@ def test_an_optimisers_state_that_is_cast_between_two_steps(project, dtype, stat
     )
     findings = project.run("resume.py", status).answer["findings"]
     assert [(each["kind"], each["line"]) for each in findings] == [("rounding_error", 9)] * status
+
+
+@pytest.mark.parametrize("steps", [3, 6, 20])
+@pytest.mark.parametrize(("later_rate", "expected"), [(3e-2, []), (1e-5, ["lost_updates"])])
+def test_updates_that_only_the_first_steps_lose(steps, later_rate, expected):
+    model = nn.Linear(16, 4).cuda().to(BF16)
+    optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.95))
+    rates = iter([1e-5, 1e-5] + [later_rate] * steps)
+
+    def step(batch):
+        optimizer.param_groups[0]["lr"] = next(rates)
+        optimizer.zero_grad()
+        functional.cross_entropy(model(batch[0].to(BF16)).float(), batch[1]).backward()
+        optimizer.step()
+
+    assert [each.kind for each in findings_of(model, step, classes(steps))] == expected

@@ -176,6 +176,28 @@ def test_an_op_that_loses_its_twins_is_not_checked():
     assert "shadow_tests::halved (2 calls)" in gap
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, _: torch.mm(a, a.T, out_dtype=torch.float32),
+        lambda a, _: torch.bmm(a[None], a.T[None], out_dtype=torch.float32),
+        lambda a, c: torch.addmm(c, a, a.T, out_dtype=torch.float32, beta=2, alpha=3),
+        lambda a, c: torch.addmm(c, a, a.T, out_dtype=torch.float32, out=c),
+        lambda a, c: torch.baddbmm(c[None], a[None], a.T[None], out_dtype=torch.float32),
+    ],
+    ids=["mm", "bmm", "addmm", "addmm with out", "baddbmm"],
+)
+def test_a_product_with_an_out_dtype_keeps_its_twins(product):
+    class Scores(nn.Linear):
+        def forward(self, x):
+            return product(super().forward(x), torch.ones(len(x), len(x)).cuda())
+
+    model = Scores(16, 16).cuda()
+    with amp_regress.watch(model) as watch, torch.no_grad(), bf16():
+        model(torch.randn(8, 16))
+    assert 1e-4 < watch.output_error < 0.01
+
+
 def test_a_healthy_answer_has_its_figures():
     model = perceptron()
     step = stepping(model, lambda x, y: functional.cross_entropy(model(x), y))
