@@ -135,8 +135,9 @@ answer says how much:
 A difference in the forward pass that the gradients do not show, as in padding, is only noted. A
 loss scale that is divided out again is only listed, unless it was lost in a resume. Micro-batches
 and ranks draw other dropout masks, which is a real difference, so switch dropout off to look past it.
-An average of the weights, or any other state that no forward pass reads, is not seen. Values
-below -5,000 count as masks, and as 0; in a model's results, only those around -10,000 or below -30,000.
+An average of the weights, or any other state that no forward pass reads, is not seen. Nor is what
+an inference script makes of its model's outputs, unless a module does that. Values below -5,000
+count as masks, and as 0; in a model's results, only those around -10,000 or below -30,000.
 
 In diff.json, the kind of a difference is weights, buffer, batch, random, output, loss, gradient,
 gradient_factor, applied_gradient (after reducing and clipping), trained (by one run only), skipped,

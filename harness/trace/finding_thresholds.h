@@ -13,8 +13,8 @@ namespace amp_regress::thresholds {
 /// leaves their noise. It holds for an optimiser's step sizes too.
 inline constexpr double harmful_gradient_error = 0.2;
 
-/// Gradients with more noise than signal are a finding even if no few lines account for it. A
-/// pretrained ResNet-50 on a few tiny pictures reaches 76%.
+/// Gradients with more noise than signal are a finding even if no few lines account for it, unless
+/// it is the layers' own: a deep, fresh network with batch norm magnifies any rounding that far.
 inline constexpr double ruinous_gradient_error = 1;
 
 /// Of gradients or outputs, this is enough if one op has multiplied the lines' relative error by

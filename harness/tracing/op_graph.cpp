@@ -308,6 +308,9 @@ void OpGraph::note(const ObservedOp& op, const OpCall& call, double loss_scale) 
   } else if (is_probed) {
     add_probes(op, call, results, loss_scale);
   }
+  has_ops_after_model_ =
+      has_ops_after_model_ || (results.lineage.is_from_model && !sites_.is_in_module() &&
+                               !only_copies(op, results.tensors.front()));
   results.lineage.is_from_model = results.lineage.is_from_model || sites_.is_in_module();
   for (const at::Tensor& result : results.tensors) {
     if (!is_followed && !results.lineage.is_from_model) {

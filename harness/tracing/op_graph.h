@@ -29,6 +29,7 @@ class OpGraph {
   void add_result(Probe probe, const at::Tensor& tensor, double factor = 1);
 
   [[nodiscard]] bool is_evaluating() const { return is_evaluation_; }
+  [[nodiscard]] bool has_ops_after_model() const { return has_ops_after_model_; }
 
  private:
   /// What lies behind the values in a storage.
@@ -66,6 +67,7 @@ class OpGraph {
   std::vector<std::string_view> module_names_;
   int steps_ = 0;
   int lapses_ = 0;
+  bool has_ops_after_model_ = false;
   bool is_in_pass_ = false;
   bool is_evaluation_ = false;
 };

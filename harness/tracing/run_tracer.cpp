@@ -75,6 +75,7 @@ class RunTracer::Run {
   OpGraph graph_;
   RunEncoder encoder_;
   bool has_begun_file_ = false;
+  bool has_trained_ = false;
   std::int64_t failures_ = 0;
   std::string first_failure_;
   std::map<std::string, Stored> stored_;
@@ -313,6 +314,7 @@ std::string RunTracer::end_step(const NamedTensors& trained, const Ending& endin
   Run& run = *run_;
   TracedStep step = run.open_.close();
   step.trains = ending.trains;
+  run.has_trained_ = run.has_trained_ || ending.trains;
   step.is_skipped = ending.is_skipped;
   step.loss = ending.loss;
   step.gradient_norm = ending.gradient_norm;
@@ -334,6 +336,9 @@ std::string RunTracer::describe_run(RunFacts facts) {
   if (run.failures_ > 0) {
     facts.gaps.push_back(fmt::format("{} tensors that could not be read; the first gave: {}",
                                      run.failures_, run.first_failure_));
+  }
+  if (!run.has_trained_ && run.graph_.has_ops_after_model()) {
+    facts.gaps.emplace_back("what the script computes from a model's outputs, outside any module");
   }
   if (!run.open_.step().probes.empty()) facts.gaps.emplace_back("what ran after the last step");
   const bool is_first = !std::exchange(run.has_begun_file_, true);

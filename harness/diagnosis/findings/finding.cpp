@@ -70,7 +70,7 @@ std::string_view advice_on(const Finding& finding) {
       "Take the fp8 scale from the tensor that is being cast, or keep this layer in bf16.",
       "Keep positions, timesteps and coordinates in fp32, or as integers, until they are embedded.",
       "Compute both sides in the same precision, best in fp32.",
-      "Compute this in fp32, with autocast off, up to the op that takes the difference.",
+      "Compute this in fp32, with autocast off, up to the op that needs the lost digits.",
       "Keep the running sum in fp32, and cast it once it is complete.",
       "Apply the constant in fp32, or choose one that this format can hold.",
       "Compute this in fp32, with autocast and TF32 off."}

@@ -70,7 +70,7 @@ at::Tensor before_one_rounding(const at::Tensor& values) {
 
 }  // namespace
 
-void Follower::assume_one_rounding(const at::Tensor& buffer, const ObservedOp& reader, Role role) {
+int Follower::assume_one_rounding(const at::Tensor& buffer, const ObservedOp& reader, Role role) {
   const int place = places_.place_of(reader, role);
   places_[place].format = storage_of(buffer.scalar_type());
   places_[place].reads_stored_rounding = true;
@@ -82,6 +82,7 @@ void Follower::assume_one_rounding(const at::Tensor& buffer, const ObservedOp& r
   Twin& twin = twins_.store(whole, values);
   twin.blame = measure(whole, values[0],
                        {.sources = std::make_shared<std::vector<Source>>(), .place = place});
+  return place;
 }
 
 bool Follower::reads_twin(const WideOp& op) const {

@@ -31,8 +31,8 @@ class Follower {
   void follow(WideOp& op, const ObservedOp& observed, WeightUse use = WeightUse::none);
 
   /// For a buffer that was rounded before the watch began. Its digits are gone, so its twin is one
-  /// of the tensors that it could have been, and `reader` takes the blame.
-  void assume_one_rounding(const at::Tensor& buffer, const ObservedOp& reader, Role role);
+  /// of the tensors that it could have been, and `reader` takes the blame. Returns its place.
+  int assume_one_rounding(const at::Tensor& buffer, const ObservedOp& reader, Role role);
 
  private:
   std::array<std::vector<at::Tensor>, version_count> versions_of(

@@ -64,8 +64,9 @@ void Gauges::measure_changed_gradient(const at::Tensor& gradient) {
 
 void Gauges::measure_output(const at::Tensor& output, int number) {
   const double weight = count_of(output);
-  meter_.then([this, gaps = gaps_of(output, Masks::leave_out), number, weight] {
-    enter(Subject::outputs, number, gaps, weight);
+  meter_.then([this, gaps = gaps_of(output, Masks::leave_out), number, weight,
+               is_evaluation = !at::GradMode::is_enabled()] {
+    enter(Subject::outputs, number, gaps, weight).is_evaluation = is_evaluation;
   });
   measure_variation(output, number, std::numeric_limits<double>::infinity());
 }
@@ -126,15 +127,17 @@ void Gauges::measure_integers(const at::Tensor& values, int place) {
   });
 }
 
-void Gauges::measure_features(const at::Tensor& cast, int place) {
+void Gauges::measure_features(const at::Tensor& cast, int place, bool is_assumed) {
   constexpr std::int64_t fewest_examples = 8;
   constexpr std::int64_t most_examples = 256;
   if (cast.dim() != 2 || cast.size(0) < fewest_examples) return;
   const auto examples_in = [&](const at::Tensor& all) { return all.slice(0, 0, most_examples); };
   const at::Tensor exact = examples_in(twins_.version_of(cast, 0));
   const auto [spread, level] = at::std_mean(exact, at::IntArrayRef{0});
+  // An assumed rounding gives a constant column some spread.
+  const at::Tensor may_vary = examples_in(cast).ne(cast[0]).any(0).bitwise_or(!is_assumed);
   // Sines rest near 1, and a constant's spread is fp32's own noise.
-  const at::Tensor varies = (level.abs() > 1.01) & (spread > 0x1p-20 * level.abs());
+  const at::Tensor varies = (level.abs() > 1.01) & (spread > 0x1p-20 * level.abs()) & may_vary;
   const at::Tensor column = (level.abs() / spread).where(varies, 0).argmax().view({1});
   const at::Tensor counts = varies.index_select(0, column);
   const Gaps gaps = gaps_of(cast, [&](const at::Tensor& values, const at::Tensor& /*exact*/) {

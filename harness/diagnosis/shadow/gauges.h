@@ -29,7 +29,7 @@ class Gauges {
   /// Counts the values that are nearer to another integer than their twins are.
   void measure_integers(const at::Tensor& values, int place);
   /// For a cast of a model's input. A year or a latitude tells examples apart by its last digits.
-  void measure_features(const at::Tensor& cast, int place);
+  void measure_features(const at::Tensor& cast, int place, bool is_assumed = false);
 
   /// For a frozen tensor that has been written again, and held `at_first` when the step began.
   void measure_drift(const at::Tensor& tensor, const at::Tensor& at_first);

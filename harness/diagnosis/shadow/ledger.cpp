@@ -63,6 +63,7 @@ void Ledger::judge(Subject subject, const Deviation& deviation, History& history
 
   const double error = relative_error_in(subject, blame.error, blame.size);
   const bool is_ruinous = subject == Subject::gradients &&
+                          !places_->origin(blame.shares[0].origin).is_layer &&
                           relative_error_in(subject, blame.error, history.largest_size) >=
                               thresholds::ruinous_gradient_error;
   Culprit culprit{.effect = {.on = rule_of(subject).on, .error = error}};
@@ -123,6 +124,7 @@ void Ledger::note_rounding(const Blame& gradients) {
 void Ledger::note_help(Subject subject, const Deviation& deviation) {
   const double error = relative_error_in(subject, deviation.blame.error, deviation.blame.size);
   const bool is_count = rule_of(subject).on == EffectOn::choices;
+  if (subject == Subject::feature && error < thresholds::harmful_feature_error) return;
   if (error == 0 || (is_count && error < thresholds::notable_decision_error)) return;
   for (std::size_t i = 0; i < suspects_.size(); ++i) {
     const double without =
@@ -142,7 +144,7 @@ void Ledger::note_help(Subject subject, const Deviation& deviation) {
   }
 }
 
-void Ledger::end_step(bool trains) {
+void Ledger::end_step(bool trains, bool is_partial) {
   trains_ = trains;
   std::map<Key, Deviation> step = std::exchange(step_, {});
   // The scaler skips such a step, or else it has a fault.
@@ -150,7 +152,7 @@ void Ledger::end_step(bool trains) {
   if (std::ranges::any_of(step, is_broken)) return;
   for (auto& [key, deviation] : step) {
     const Subject subject = key.first;
-    const Counts counts = rule_of(subject).counts;
+    const Counts counts = deviation.is_evaluation ? Counts::always : rule_of(subject).counts;
     const bool is_idle =
         counts == Counts::in_inference || (counts == Counts::if_used && !deviation.is_trained_on);
     if (deviation.blame.size == 0 || (is_idle && trains)) continue;
@@ -158,9 +160,10 @@ void Ledger::end_step(bool trains) {
       deviation.blame = of_lines_that_lost_digits(deviation.blame, *places_);
     }
     History& history = histories_[key];
+    history.largest_size = std::max(history.largest_size, deviation.blame.size);
+    if (is_partial && !is_harmful(subject, deviation, history.largest_size, *places_)) continue;
     history.error += deviation.blame.error;
     history.size += deviation.blame.size;
-    history.largest_size = std::max(history.largest_size, deviation.blame.size);
     history.needs_inference = !trains && counts != Counts::always;
     judge(subject, deviation, history);
     note_help(subject, deviation);
@@ -201,14 +204,18 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
   for (const auto* const entry : damaged()) {
     const Culprit& culprit = *entry->second.culprit;
     const auto is_named = [&](int origin) { return named.contains(origin); };
-    Finding own = finding_for(entry->first.first, culprit.shares, culprit.effect, *places_);
-    for (Finding& other : findings) {
-      const bool is_same = places_->origin_of(other.site) == places_->origin_of(own.site);
-      if (is_same && !other.effect) other.effect = own.effect;
+    const std::vector<Finding> own =
+        findings_for(entry->first.first, culprit.shares, culprit.effect, *places_);
+    for (const Finding& one : own) {
+      const int origin = places_->origin_of(one.site);
+      for (Finding& other : findings) {
+        if (places_->origin_of(other.site) == origin && !other.effect) other.effect = one.effect;
+      }
+      const bool is_known =
+          own.size() > 1 ? is_named(origin) : std::ranges::any_of(culprit.origins, is_named);
+      if (!is_known) findings.push_back(one);
     }
-    if (std::ranges::any_of(culprit.origins, is_named)) continue;
     named.insert(culprit.origins.begin(), culprit.origins.end());
-    findings.push_back(std::move(own));
   }
   // A line that makes only a small part of an error comes after those that make most of one.
   std::ranges::stable_partition(findings, [](const Finding& finding) {

@@ -28,7 +28,8 @@ class Ledger {
   /// `number` tells the places, modules or outputs of a subject apart.
   Deviation& at(Subject subject, int number = 0) { return step_[{subject, number}]; }
 
-  void end_step(bool trains);
+  /// A step that the shadow joined late has too small an error, and only counts if that does harm.
+  void end_step(bool trains, bool is_partial);
 
   /// Gives `patterns` their effects, and adds its own findings.
   [[nodiscard]] std::vector<Finding> with_measurements(std::vector<Finding> patterns) const;

@@ -1,9 +1,11 @@
 #include "harness/diagnosis/shadow/shadow.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 #include <bit>
@@ -18,6 +20,7 @@ namespace {
 
 // Steps beyond the schedule: to test a suspect, or while a scaler skips.
 constexpr int most_extra_steps = 12;
+constexpr int most_outputs = 1024;  // Of one model.
 
 // Steps 0, 1, 4, 16 and 64, and then every 256th.
 bool has_shadow_by_schedule(int count) {
@@ -42,6 +45,7 @@ Shadow::~Shadow() = default;
 void Shadow::note_start(const ObservedOp& op, const OpCall& call) {
   Run& run = *run_;
   run.running_.reset();
+  run.note_line(op);
   const bool may_write = op.schema().is_mutable() || op.is_collective();
   const bool may_load = !run.sites_.is_in_module() && op.name() == "aten::_to_copy";
   const bool is_wanted = run.follows_ops()
@@ -75,12 +79,14 @@ void Shadow::note(const ObservedOp& op, const OpCall& call, double loss_scale) {
   });
 }
 
-void Shadow::note_module_call(const std::string& path) {
+void Shadow::note_module_call(const std::string& path, bool is_outermost) {
+  if (is_outermost && torch::autograd::get_current_node() == nullptr) run_->note_pass(path);
   if (run_->is_on_) run_->places_.note_module_call(path);
 }
 
 bool Shadow::wants_outputs() const {
-  return run_->is_on_ && !run_->trains_ && !run_->sites_.is_in_module();
+  return run_->is_on_ && !run_->sites_.is_in_module() &&
+         (!run_->trains_ || !at::GradMode::is_enabled());
 }
 
 void Shadow::note_names() { run_->step_.names.reset(); }
@@ -90,9 +96,9 @@ void Shadow::note_outputs(const std::vector<at::Tensor>& outputs) {
   if (!wants_outputs()) return;
   const PlainOps plain;
   run.guarded("the model's output", [&] {
-    for (int number = 0; number < std::ssize(outputs); ++number) {
+    for (int number = 0; number < most_outputs && number < std::ssize(outputs); ++number) {
       if (run.twins_.find(outputs[number]) == nullptr) continue;
-      run.gauges_.measure_output(outputs[number], number);
+      run.gauges_.measure_output(outputs[number], run.new_code_.pass() * most_outputs + number);
     }
   });
 }
@@ -110,7 +116,7 @@ void Shadow::settle() { run_->meter_.settle(); }
 void Shadow::end_step() {
   Run& run = *run_;
   run.running_.reset();
-  run.ledger_.end_step(run.trains_);
+  run.ledger_.end_step(run.trains_, run.step_.is_partial);
   run.gauges_.end_step();
   run.depth_.end_step();
   run.carried_state_.end_step(run.is_on_ && !run.trains_, run.twins_, run.places_);
@@ -118,6 +124,7 @@ void Shadow::end_step() {
   // then a step is one forward pass, whose results the next may use: a cache, or a reference's
   // scores.
   if (run.trains_) keep_only_constants(run.twins_);
+  run.is_first_step_ = run.is_first_step_ && run.is_setting_up_;
   run.is_setting_up_ = run.is_setting_up_ && !run.trains_;
   run.updates_to_follow_ = std::max(0, run.updates_to_follow_ - 1);
   run.step_ = {};

@@ -23,7 +23,7 @@ class Shadow {
 
   void note_start(const ObservedOp& op, const OpCall& call);
   void note(const ObservedOp& op, const OpCall& call, double loss_scale);
-  void note_module_call(const std::string& path);
+  void note_module_call(const std::string& path, bool is_outermost);
   /// Call whenever the tensors of the state have been named anew.
   void note_names();
   /// What a forward pass has returned. Only an outermost one counts, in a run that does not train.

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 #include <ranges>
@@ -12,9 +13,6 @@
 namespace amp_regress {
 namespace {
 
-// Of the frozen tensors that one step writes, as when it merges an adapter, and of the state that
-// one op of an optimiser writes.
-constexpr std::int64_t most_frozen_values = 1 << 22;
 // The twins make way once this share of a GPU's memory is in use.
 constexpr double fullest_gpu = 0.75;
 
@@ -31,16 +29,6 @@ bool sets_up_weights(const WideOp& op, bool reads_twin) {
   const bool is_table = op.written() == 0 && op.traits().treatment != Treatment::cast;
   return result.numel() > (is_table || reads_twin ? largest_table : largest_lasting_twin) ||
          (is_weight && is_matrix(result));
-}
-
-bool is_cast_to_new_tensor(const WideOp& op) {
-  return op.traits().treatment == Treatment::cast && op.inputs().size() == 1 && op.written() == 0;
-}
-
-// A copy to the host leaves the computation, and its twin would have to wait for the GPU.
-bool leaves_gpu(const WideOp& op) {
-  return !op.inputs().empty() && op.inputs().back().is_cuda() && op.results()[0].defined() &&
-         op.results()[0].is_cpu();
 }
 
 // In inference mode, an op such as dropout or type_as may hand back its input.
@@ -69,6 +57,34 @@ void Shadow::Run::give_up() {
   twins_.keep_if([](const Twin&) { return false; });
   is_on_ = false;
   ran_out_of_memory_ = true;
+}
+
+void Shadow::Run::wake(bool is_partial) {
+  constexpr int most_wakings = 32;
+  if (is_on_ || ran_out_of_memory_ || ++wakings_ > most_wakings) return;
+  is_on_ = true;
+  step_.is_partial = is_partial;
+  step_.evaluations_left = 2;
+  includes_next_step_ = !trains_ || at::GradMode::is_enabled();
+}
+
+// One training step may hold a whole evaluation, of which the first batches will do.
+void Shadow::Run::note_pass(const std::string& model) {
+  const bool has_gradients = at::GradMode::is_enabled();
+  if (trains_ && !has_gradients && step_.evaluations_left && --*step_.evaluations_left == 0)
+    is_on_ = false;
+  if (new_code_.note_pass(model, has_gradients)) wake(/*is_partial=*/trains_);
+}
+
+void Shadow::Run::note_line(const ObservedOp& op) {
+  const auto is_narrow = [](const Operand& in) {
+    return is_low_precision(in.tensor.scalar_type());
+  };
+  if (sites_.phase() == Phase::forward && !op.is_view() &&
+      std::ranges::any_of(op.inputs(), is_narrow) &&
+      torch::autograd::get_current_node() == nullptr && new_code_.note_line(sites_.code().source)) {
+    wake(/*is_partial=*/true);
+  }
 }
 
 // The user's run must not be the one that finds the memory gone.
@@ -136,74 +152,6 @@ void Shadow::Run::leave_backward_pass() {
   step_.parameters_left = step_.parameters.size();
 }
 
-// A checkpoint may be loaded after any step, and `load_state_dict` casts an optimiser's state to
-// its parameters' dtype. So a line's first casts to fp16 get twins, even in a step without a
-// shadow.
-bool Shadow::Run::follows_load(const ObservedOp& observed, WideOp& op) {
-  constexpr int steps_after_a_load = 3;
-  if (!trains_ || sites_.phase() == Phase::backward || !is_cast_to_new_tensor(op) ||
-      leaves_gpu(op) || op.inputs()[0].numel() > largest_lasting_twin ||
-      op.inputs()[0].requires_grad() || ran_out_of_memory_) {
-    return false;
-  }
-  const bool is_first = op.rounding() == Format::fp16 &&
-                        places_[places_.place_of(observed, Role::copy)].site.step == sites_.step();
-  if (is_first) updates_to_follow_ = steps_after_a_load;
-  if (!is_first && (updates_to_follow_ == 0 || !follower_.reads_twin(op))) return false;
-  follower_.follow(op, observed);
-  return true;
-}
-
-// Only fp16 turns small values to zero.
-bool Shadow::Run::writes_loaded_state(const WideOp& op) {
-  std::int64_t values = 0;
-  bool is_loaded = false;
-  for (const at::Tensor& target : op.results()) {
-    if (!can_have_twin(target)) return false;
-    const NamedMemory* const name = name_of(target);
-    if (target.requires_grad() || (name != nullptr && name->is_trained)) return false;
-    const Twin* const twin = twins_.find(target);
-    values += target.numel();
-    is_loaded = is_loaded || (twin != nullptr && twin->rounds_to_fp16 && !twin->follows_product);
-  }
-  return is_loaded && values <= most_frozen_values;
-}
-
-// An optimiser's own roundings are the business of lost_updates. Only what comes from the forward
-// pass is followed here, as far as a gradient that it changes, and a state that was cast.
-void Shadow::Run::follow_update(const ObservedOp& observed, WideOp& op) {
-  if (op.written() == 0 || writes_loaded_state(op)) return follower_.follow(op, observed);
-  const at::Tensor& target = op.results()[0];
-  const bool is_gradient = std::ranges::any_of(step_.parameters, [&](const WeakTensor& weak) {
-    const at::Tensor parameter(weak.lock());
-    return parameter.defined() && can_have_twin(parameter.grad()) && can_have_twin(target) &&
-           parameter.grad().is_alias_of(target);
-  });
-  if (is_gradient) {
-    follower_.follow(op, observed);
-    for (const at::Tensor& result : op.results()) {
-      if (twins_.find(result) != nullptr) gauges_.measure_changed_gradient(result);
-    }
-  }
-  forget_written(op);
-}
-
-void Shadow::Run::follow_frozen_write(const ObservedOp& observed, WideOp& op) {
-  const at::Tensor& tensor = op.results()[0];
-  const Twin* const known = twins_.find(tensor);
-  const at::Tensor at_first = known == nullptr ? at::Tensor() : known->at_first;
-  if (!at_first.defined()) {
-    twins_.forget(tensor);
-    step_.frozen_values += tensor.numel();
-    if (step_.frozen_values > most_frozen_values) return;
-  }
-  follower_.follow(op, observed);
-  Twin* const twin = twins_.find(tensor);
-  if (twin == nullptr) return;
-  twin->at_first = at_first.defined() ? at_first : op.real_input(tensor);
-  if (at_first.defined()) gauges_.measure_drift(tensor, at_first.view(tensor.sizes()));
-}
-
 bool Shadow::Run::is_parameter(const at::Tensor& tensor) {
   const NamedMemory* const name = name_of(tensor);
   const Twin* const twin = twins_.find(tensor);
@@ -216,31 +164,15 @@ WeightUse Shadow::Run::use_of_weights(const WideOp& op) {
     const at::Tensor& kernel = op.inputs()[1];
     if (kernel.size(1) == 1 && !is_parameter(kernel)) return WeightUse::filter;
   }
-  if (is_setting_up_ || !is_cast_to_new_tensor(op)) return WeightUse::none;
+  if (is_setting_up_ || !op.is_cast_to_new_tensor()) return WeightUse::none;
   const at::Tensor& input = op.inputs()[0];
   const bool is_weight = name_of(input) != nullptr || (input.requires_grad() && input.is_leaf());
   return is_weight ? WeightUse::cast : WeightUse::none;
 }
 
-// A model is often cast before the watch begins. Two runs that are compared keep to real values.
-void Shadow::Run::note_stored_buffers(const ObservedOp& observed, const WideOp& op) {
-  if (sites_.phase() != Phase::forward || op.written() > 0 || is_always_on_ ||
-      op.traits().role == Role::batch_norm) {
-    return;
-  }
-  for (const at::Tensor& input : op.inputs()) {
-    if (!is_low_precision(input.scalar_type()) || twins_.find(input) != nullptr) continue;
-    const NamedMemory* const name = name_of(input);
-    if (name != nullptr && name->is_buffer &&
-        input.storage().nbytes() <= 2 * largest_lasting_twin) {
-      follower_.assume_one_rounding(input, observed, op.traits().role);
-    }
-  }
-}
-
 void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
   const Treatment treatment = op.traits().treatment;
-  note_stored_buffers(observed, op);
+  note_unseen_roundings(observed, op);
   const bool reads_twin = follower_.reads_twin(op);
   if (sites_.phase() == Phase::forward) gauges_.note_use(op, observed);
   if (sites_.phase() == Phase::forward && !reads_twin) probes_.note_exact(op);
@@ -252,7 +184,7 @@ void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
   const bool is_update = sites_.phase() == Phase::update;
   if (is_setting_up_ && sets_up_weights(op, reads_twin)) return forget_written(op);
   const bool has_twin = reads_twin || (op.rounding() && !is_update);
-  if (!has_twin || leaves_gpu(op) || !op.has_its_inputs()) return forget_written(op);
+  if (!has_twin || op.leaves_gpu() || !op.has_its_inputs()) return forget_written(op);
   if (returns_its_input(op)) return;
   if (treatment == Treatment::unknown) {
     if (!is_update && reads_twin) ++lost_[observed.name()];
@@ -302,7 +234,7 @@ void Shadow::Run::note(const ObservedOp& observed, WideOp& op, double loss_scale
 
 Ledger Shadow::Run::ledger_so_far() const {
   Ledger so_far = ledger_;
-  so_far.end_step(trains_);
+  so_far.end_step(trains_, step_.is_partial);
   return so_far;
 }
 

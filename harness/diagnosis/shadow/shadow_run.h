@@ -11,6 +11,7 @@
 #include "harness/diagnosis/shadow/carried_state.h"
 #include "harness/diagnosis/shadow/depth_profile.h"
 #include "harness/diagnosis/shadow/follower.h"
+#include "harness/diagnosis/shadow/new_code.h"
 #include "harness/diagnosis/shadow/probes.h"
 #include "harness/diagnosis/shadow/shadow.h"
 
@@ -38,7 +39,7 @@ class Shadow::Run {
   void follow_update(const ObservedOp& observed, WideOp& op);
   void follow_frozen_write(const ObservedOp& observed, WideOp& op);
   void forget_written(const WideOp& op);
-  void note_stored_buffers(const ObservedOp& observed, const WideOp& op);
+  void note_unseen_roundings(const ObservedOp& observed, const WideOp& op);
   void follow_pass(const ObservedOp& observed, WideOp& op);
   [[nodiscard]] bool is_parameter(const at::Tensor& tensor);
   [[nodiscard]] WeightUse use_of_weights(const WideOp& op);
@@ -53,6 +54,10 @@ class Shadow::Run {
   const NamedMemory* name_of(const at::Tensor& tensor);
   void make_way_on(const at::Tensor& tensor);
   void give_up();
+  /// Turns the shadow on from here, for code that runs for the first time.
+  void wake(bool is_partial);
+  void note_pass(const std::string& model);
+  void note_line(const ObservedOp& op);
   void guarded(const std::string& op, const std::function<void()>& work);
   [[nodiscard]] Ledger ledger_so_far() const;
 
@@ -65,6 +70,7 @@ class Shadow::Run {
   Gauges gauges_{ledger_, twins_, meter_};
   Probes probes_{sites_, places_, ledger_, twins_, gauges_};
   CarriedState carried_state_;
+  NewCode new_code_;
   DepthProfile depth_;
   std::optional<WideOp> running_;
 
@@ -74,7 +80,9 @@ class Shadow::Run {
   bool trains_ = false;
   bool includes_next_step_ = false;
   int updates_to_follow_ = 0;  ///< After a load, even in steps without a shadow.
+  bool is_first_step_ = true;
   int extra_steps_ = 0;
+  int wakings_ = 0;
   std::optional<Format> coarsest_;
   std::map<std::string, int> module_numbers_;
   std::map<std::string, std::int64_t> lost_;  ///< By op, the calls that lost their twins.
@@ -83,12 +91,15 @@ class Shadow::Run {
 
   struct Step {
     bool has_rounded = false;
+    bool is_partial = false;              ///< The shadow has missed some of it.
+    std::optional<int> evaluations_left;  ///< Passes without gradients, after a waking.
     std::int64_t frozen_values = 0;
     std::optional<std::unordered_map<const void*, NamedMemory>> names;
     std::vector<WeakTensor> parameters;  ///< Those that have got a gradient.
     std::size_t parameters_left = 0;     ///< Of them, at the end of the latest backward pass.
     const void* storing_for = nullptr;
     std::optional<double> gpu_bytes;
+    ByMemory<bool> measured_data;
   } step_;
 };
 

@@ -59,6 +59,7 @@ struct Deviation {
   std::array<double, version_count> left{};  ///< The error in each suspect's version.
   Blame scores;                              ///< Of a ranking: its error, beside their spread.
   bool is_trained_on = false;                ///< A differentiated op depends on its picks.
+  bool is_evaluation = false;                ///< Such outputs count in a run that trains too.
   bool is_in_module = false;                 ///< Outside one, inference only decodes its outputs.
 };
 

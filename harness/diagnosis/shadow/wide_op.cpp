@@ -141,6 +141,15 @@ std::optional<Format> WideOp::rounding() const {
   return uses_tf32() ? std::optional(Format::tf32) : std::nullopt;
 }
 
+bool WideOp::is_cast_to_new_tensor() const {
+  return traits_.treatment == Treatment::cast && inputs_.size() == 1 && written_ == 0;
+}
+
+bool WideOp::leaves_gpu() const {
+  return !inputs_.empty() && inputs_.back().is_cuda() && results_[0].defined() &&
+         results_[0].is_cpu();
+}
+
 bool WideOp::hides_dropout() const {
   return traits_.treatment == Treatment::attention && argument("dropout_p").toDouble() > 0;
 }

@@ -43,6 +43,10 @@ class WideOp {
   /// The format that it rounds to, if that is coarser than fp32. Ahead of the op, it only knows of
   /// what is written in place.
   [[nodiscard]] std::optional<Format> rounding() const;
+  [[nodiscard]] bool is_cast_to_new_tensor() const;
+  /// A copy to the host leaves the computation, and its twin would have to wait for the GPU.
+  [[nodiscard]] bool leaves_gpu() const;
+
   /// Whether `run` leaves out the dropout inside it, whose mask cannot be had.
   [[nodiscard]] bool hides_dropout() const;
   [[nodiscard]] Ranking ranking() const;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "harness/trace/finding_thresholds.h"
 
@@ -91,20 +92,10 @@ std::string origin_in_words(const Site& site, const CodePlaces& places) {
   return places.is_layer_call(site) ? "this layer" : "this line";
 }
 
-Finding finding_for(Subject subject, std::span<const Share> shares, Effect effect,
-                    const CodePlaces& places) {
-  // Of the large roundings, the earliest after the last layer is the one to mend: the lines that
-  // follow it then get fp32 values too.
-  const Share* first = shares.data();
-  const auto rank = [&](const Share& share) {
-    const bool is_ordinary = places.origin(share.origin).is_layer || share.has_passed_layer;
-    return std::pair(is_ordinary, is_ordinary ? 0 : share.place);
-  };
-  for (const Share& share : shares) {
-    // What a frozen tensor gains and loses again has the same roundings both times.
-    if (subject != Subject::drift && 3 * share.part >= shares[0].part && rank(share) < rank(*first))
-      first = &share;
-  }
+namespace {
+
+Finding finding_at(const Share* first, Subject subject, std::span<const Share> shares,
+                   Effect effect, const CodePlaces& places) {
   const CodePlace& place = places[first->place];
   effect.subject = rule_of(subject).words;
   effect.exact = origin_in_words(place.site, places);
@@ -120,15 +111,45 @@ Finding finding_for(Subject subject, std::span<const Share> shares, Effect effec
                                       ? ": that is only the largest of many roundings, and all the "
                                         "lines around it need more digits too"
                                       : consequence_of(subject, *first, places);
-  return {
-      .kind = kind,
-      .cause = cause_of(kind),
-      .site = place.site,
-      .size = std::min(effect.error, 1.0),
-      .text = fmt::format("{} in {} moves values near {:.5g} by about {:.2g}{}",
-                          place.reads_stored_rounding ? "storing this line's buffer" : "computing",
-                          name_of(place.format), place.size, place.own_error, consequence),
-      .effect = std::move(effect)};
+  return {.kind = kind,
+          .cause = cause_of(kind),
+          .site = place.site,
+          .size = std::min(effect.error, 1.0),
+          .text = fmt::format(
+              "{} in {} moves values of typical size {:.4g} by about {:.2g}{}",
+              place.reads_stored_rounding ? "storing what this line reads" : "computing",
+              name_of(place.format), place.size, place.own_error, consequence),
+          .effect = std::move(effect)};
+}
+
+}  // namespace
+
+std::vector<Finding> findings_for(Subject subject, std::span<const Share> shares,
+                                  const Effect& effect, const CodePlaces& places) {
+  // Of the large roundings, the earliest after the last layer is the one to mend: the lines that
+  // follow it then get fp32 values too.
+  const Share* first = shares.data();
+  const auto rank = [&](const Share& share) {
+    const bool is_ordinary = places.origin(share.origin).is_layer || share.has_passed_layer;
+    return std::pair(is_ordinary, is_ordinary ? 0 : share.place);
+  };
+  for (const Share& share : shares) {
+    // What a frozen tensor gains and loses again has the same roundings both times.
+    const bool is_large = subject != Subject::drift && 3 * share.part >= shares[0].part;
+    if (is_large && rank(share) < rank(*first)) first = &share;
+  }
+  std::vector<Finding> findings{finding_at(first, subject, shares, effect, places)};
+  const int first_lost_at = places.origin(first->origin).lost_at;
+  std::set<int> victims{first_lost_at};
+  for (const Share& share : shares) {
+    const Origin& origin = places.origin(share.origin);
+    const bool lies_apart = share.place > first_lost_at || origin.lost_at < first->place;
+    if (origin.loss == DigitLoss::cancellation && lies_apart &&
+        victims.insert(origin.lost_at).second) {
+      findings.push_back(finding_at(&share, subject, shares, effect, places));
+    }
+  }
+  return findings;
 }
 
 }  // namespace amp_regress

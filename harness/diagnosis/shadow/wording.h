@@ -12,8 +12,8 @@ namespace amp_regress {
 std::string origin_in_words(const Site& site, const CodePlaces& places);
 
 /// `shares` are those of the lines to blame, largest first. The kind only names the way in which
-/// the error grew.
-Finding finding_for(Subject subject, std::span<const Share> shares, Effect effect,
-                    const CodePlaces& places);
+/// the error grew. Lines whose digits are missed by different ops get a finding each.
+std::vector<Finding> findings_for(Subject subject, std::span<const Share> shares,
+                                  const Effect& effect, const CodePlaces& places);
 
 }  // namespace amp_regress

@@ -114,8 +114,9 @@ void Watch::stop() {
 }
 
 void Watch::enter_module(const std::string& path) {
+  const bool is_outermost = !observations_->sites.is_in_module();
   observations_->sites.enter_module(path);
-  observations_->findings.shadow().note_module_call(path);
+  observations_->findings.shadow().note_module_call(path, is_outermost);
 }
 
 void Watch::leave_module() { observations_->sites.leave_module(); }

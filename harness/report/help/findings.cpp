@@ -117,7 +117,8 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "counts, also after the model. A frozen tensor counts if writes that cancel in fp32 have "
          "changed it, and a cast of an optimiser's state if it leaves the step sizes {gradients} "
          "off.\nWith the named lines in fp32, at most {left} of the error may be left, unless the "
-         "gradients are {ruinous} off. Rounding to fp8 is not blamed.",
+         "gradients are {ruinous} off and no layer is most to blame. Rounding to fp8 is not "
+         "blamed.",
      .to_confirm = "Run the named line in fp32, and compare the two runs' results.",
      .to_fix = "Compute that line in fp32, with autocast and TF32 off. Merge an adapter into a "
                "copy of the weights."},

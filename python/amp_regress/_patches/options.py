@@ -30,6 +30,7 @@ _ON, _OFF = "|".join(_OFF_FOR), "|".join(_OFF_FOR.values())
 _SWITCH = re.compile(
     rf"""--(\w+)\b(?:[ =]([Tt]rue)\b|(?![ =]?[Ff]alse|[-=]))|\b(\w+)["']?{_IS}({_ON})\b"""
 )
+_MOST_TRIED_ALONE = 3
 _OPPOSITE = _OFF_FOR | {off: on for on, off in _OFF_FOR.items()}
 
 
@@ -45,16 +46,24 @@ def with_options(
     words = _changed_words(project.words, new_setting, new_flag)
     new_words = words if words != project.words else None
     named = _named_configs(project.words)
-    edits = list(_edits_of_configs(project, named, new_setting, new_flag))
+    settings = list(_edits_of_configs(project, named, new_setting, new_flag))
+    edits = [edit for setting in settings for edit in setting]
     if new_words or edits:
-        yield Change(text, edits, new_words)
+        yield from (Change(text, each, new_words) for each in _smallest_first(settings))
     others = [each for each in _configs_read(project) if each not in named]
     if more := list(_edits_of_configs(project, others, new_setting, new_flag)):
-        yield Change(text, [*edits, *more], new_words)
+        yield from (Change(text, [*edits, *each], new_words) for each in _smallest_first(more))
     given = {word.partition("=")[0] for word in project.words}
     for flag, default in _defaults_in(project):
         if flag not in given and (new := new_setting(flag, default)) is not None:
             yield Change(text, words=(*project.words, flag, new))
+
+
+def _smallest_first(settings: list[list[Edit]]) -> Iterator[list[Edit]]:
+    """A file may have settings that this run never reads, such as the dtype of an export."""
+    if 1 < len(settings) <= _MOST_TRIED_ALONE:
+        yield from settings
+    yield [edit for setting in settings for edit in setting]
 
 
 def _changed_words(old: tuple[str, ...], new_value: NewValue, new_flag: NewFlag) -> tuple[str, ...]:
@@ -92,7 +101,8 @@ def _configs_read(project: Project) -> list[str]:
 
 def _edits_of_configs(
     project: Project, names: list[str], new_value: NewValue, new_flag: NewFlag
-) -> Iterator[Edit]:
+) -> Iterator[list[Edit]]:
+    """One list for each setting."""
     for name in names:
         if (file := project.file(name)) is None:
             continue
@@ -102,21 +112,20 @@ def _edits_of_configs(
             if (new := new_value(found[1], found[2])) is not None:
                 # YAML would read a bare `no` as false.
                 is_bare = name.endswith(("yaml", "yml")) and text[found.end() - 1] not in "\"'"
-                yield Edit(
-                    file.path, *found.span(2), f'"{new}"' if is_bare and new == "no" else new
-                )
+                quoted = f'"{new}"' if is_bare and new == "no" else new
+                yield [Edit(file.path, *found.span(2), quoted)]
         for found in _SWITCH.finditer(text):
             switch, value = (1, 2) if found[1] else (3, 4)
             if (other := new_flag(found[switch])) is None:
                 continue
             off = re.search(rf"""\b{other}["']?{_IS}({_OFF})\b""", text) if other else None
             if other and not off:
-                yield Edit(file.path, *found.span(switch), other)
+                yield [Edit(file.path, *found.span(switch), other)]
             elif found[value]:
-                yield Edit(file.path, *found.span(value), _OPPOSITE[found[value]])
-                yield from [Edit(file.path, *off.span(1), _OPPOSITE[off[1]])] if off else []
+                turned_on = [Edit(file.path, *off.span(1), _OPPOSITE[off[1]])] if off else []
+                yield [Edit(file.path, *found.span(value), _OPPOSITE[found[value]]), *turned_on]
             else:
-                yield Edit(file.path, *found.span(), "")
+                yield [Edit(file.path, *found.span(), "")]
 
 
 def _defaults_in(project: Project) -> Iterator[tuple[str, str]]:

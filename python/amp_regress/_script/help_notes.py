@@ -44,8 +44,8 @@ what is watched:
   the script's variable. The loss is what backward() gets, without the loss
   scale. In fp16, a last constant factor of 8 or more counts as a fixed scale.
   A step ends once every optimiser has had its turn, or the loop comes round.
-  Without training, each outermost forward pass is a step, and its output only
-  has to be finite. --steps ends the whole command once it has trained that
+  Without training, each outermost forward pass is a step, and its output is
+  held to fp32's. --steps ends the whole command once it has trained that
   far; of forward passes alone, it ends only their process. Those may be an
   evaluation, so it first waits 1,000 more passes for training to begin, or 30
   seconds if there is no optimiser yet.

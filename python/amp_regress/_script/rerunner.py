@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import os
 import pickle
+import re
+import shlex
 import shutil
 import socket
 import threading
@@ -97,7 +99,7 @@ class Rerunner:
         for index, word in enumerate(words):
             option, sign, name = word.rpartition("=")
             if name.endswith(".sh") and (copy := copies.get(os.path.realpath(name))):
-                words[index] = f"{option}{sign}{copy}"
+                words[index] = f"{option}{sign}{_under_its_own_name(copy, name)}"
         return dataclasses.replace(self.command, words=tuple(words))
 
     def _wait(self, run: Run, request: Request, ranks: int, seconds: float) -> list[Report]:
@@ -133,3 +135,14 @@ def _copies_of_configs(patch: Patch, folder: Path) -> dict[str, Path]:
         copy.write_bytes(file.text.encode())
         shutil.copymode(file.path, copy)
     return copies
+
+
+def _under_its_own_name(copy: Path, name: str) -> Path:
+    """A script that runs `copy` with `name` as its $0, from which many find their folder."""
+    text = copy.read_bytes().decode()
+    copy.write_bytes(re.sub(r"BASH_SOURCE(\[0\])?", "0", text).encode())
+    shebang = text.partition("\n")[0] if text.startswith("#!") else ""
+    command = shlex.join(["-c", f". {shlex.quote(str(copy))}", name])
+    starter = Path(shutil.copy(copy, copy.with_name(f"start_{copy.name}")))
+    starter.write_text(f'{shebang}\nexec "$(readlink /proc/$$/exe)" {command} "$@"\n')
+    return starter

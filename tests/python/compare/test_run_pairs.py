@@ -211,6 +211,18 @@ def test_inference():
     assert diff_of(first, trace_of(train)).verdict == "different"
 
 
+@pytest.mark.parametrize("has_softmax", [False, True])
+def test_what_inference_makes_of_the_outputs_is_named_as_not_compared(has_softmax):
+    def infer():
+        torch.manual_seed(0)
+        with torch.no_grad():
+            scores = torch.nn.Linear(16, 4).cuda()(torch.randn(8, 16).cuda())
+        return scores.softmax(1) if has_softmax else scores
+
+    answer = diff_of(trace_of(infer), trace_of(infer))
+    assert ("computes from a model's outputs" in str(answer)) == has_softmax
+
+
 @functools.cache
 def uninterrupted():
     switches = FP16 | DROPOUT | {"steps": 5, "saved": {}}

@@ -139,7 +139,7 @@ def test_a_ratio_that_is_taken_by_dividing(autocasts, expected):
 
 def test_the_rounding_of_a_buffer_from_before_the_watch_is_an_estimate():
     (finding,) = findings_of(*REPORTS["rotary_frequencies"][0](False)[:2], classes(3, rows=2048))
-    assert "storing this line's buffer in bf16" in finding.text
+    assert "storing what this line reads in bf16" in finding.text
     assert finding.effect.is_estimate
 
 
@@ -200,11 +200,13 @@ def test_a_few_picks_after_the_model(dtype, expected):
 
 
 def test_gradients_with_more_noise_than_signal_are_never_healthy():
-    """No five lines make most of the error: each layer's call is an origin of its own."""
-    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(24)))
-    for layer in model:
-        layer.weight.data = torch.eye(16) + torch.randn(16, 16) / 30
-    step = stepping(model, lambda x, _: (3000 * model(x).float()).sin().mean())
+    """No five lines make most of the error: each module's call is an origin of its own."""
+    model = nn.Sequential(nn.Linear(16, 16), *(nn.Softshrink(0.013) for _ in range(24)))
+    step = stepping(
+        model,
+        lambda x, _: (3000 * model[1:](model[0](9 * x).to(BF16)).float()).sin().mean(),
+        dtype=None,
+    )
     findings = findings_of(model, step, classes(3))
     assert findings[0].effect.error > 1
     assert "the largest of many roundings" in findings[0].text

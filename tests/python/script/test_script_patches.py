@@ -2,7 +2,9 @@
 
 import shlex
 import subprocess
+import sys
 
+import pytest
 from scripts import HEAD
 
 TWO_ROUNDED_INPUTS = (
@@ -119,6 +121,25 @@ def test_a_configuration_that_the_command_names_is_patched_as_a_copy(project):
     (fix,) = (each for each in fixes if each["kind"] == "bf16")
     apply(fix["patch"].encode(), project.folder)
     assert project.files() == before | {"run.yaml": b"# not float16 on a T4\ndtype: bfloat16\n"}
+
+
+def test_a_setting_that_the_run_does_not_read_stays(project):
+    project.write("train.py", CONFIGURED)
+    project.write("run.yaml", "export:\n  dtype: float16\ndtype: float16\n")
+    fixes = project.run("--explain train.py run.yaml", 1).answer["fixes"]
+    (fix,) = (each for each in fixes if each["kind"] == "bf16")
+    apply(fix["patch"].encode(), project.folder)
+    assert project.files()["run.yaml"] == b"export:\n  dtype: float16\ndtype: bfloat16\n"
+
+
+@pytest.mark.parametrize(("shell", "name"), [("sh", "$0"), ("bash", "${BASH_SOURCE[0]}")])
+def test_a_patched_shell_script_finds_its_own_folder(project, shell, name):
+    flagged = CONFIGURED.replace('yaml.safe_load(open(sys.argv[1]))["dtype"]', "sys.argv[2]")
+    project.write("code/train.py", flagged)
+    project.write("code/run.sh", f'cd "$(dirname "{name}")"\n"$1" train.py --dtype float16\n')
+    fixes = project.check(f"--explain {shell} code/run.sh {sys.executable}", 1).answer["fixes"]
+    (fix,) = (each for each in fixes if each["kind"] == "bf16")
+    assert '+"$1" train.py --dtype bfloat16' in fix["patch"]
 
 
 def test_a_configuration_that_only_another_one_names_is_patched_too(project):
