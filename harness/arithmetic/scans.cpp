@@ -49,7 +49,7 @@ std::array<double, 2> squares_of(const void* data, const float* exact, std::int6
   std::array<double, width> sizes{};
   const auto add = [&](std::int64_t start, std::int64_t lanes) HWY_ATTR {
     for (std::int64_t lane = 0; lane < lanes; ++lane) {
-      const std::uint32_t bits = bits_at<Bits>(data, start + lane);
+      const auto bits = static_cast<std::uint32_t>(bits_at<Bits>(data, start + lane));
       const double size = exact[start + lane];
       const double error = std::bit_cast<float>(bits << (32 - 8 * sizeof(Bits))) - size;
       errors[lane] += error * error;

@@ -153,6 +153,29 @@ double next_ratio(const PairedStep& step, const Probe& scaling, bool is_of_a) {
   return 0;
 }
 
+// `probe` multiplies by `gain` in one run only, and `pair` is its module's largest gradient.
+std::optional<RunDifference> difference_by_gain(const PairedStep& step, const Probe& probe,
+                                                bool is_a, const ProbePair& pair, double gain,
+                                                double factor) {
+  const double ratio = next_ratio(step, probe, is_a) * (is_a ? 1 / factor : factor);
+  const auto apart = [&](double more) {
+    return distance_between(pair.a->sketch, pair.b->sketch, false, factor * more)->relative();
+  };
+  // The other run may multiply later on, and then the gradient speaks against it.
+  if (!(std::abs(ratio - gain) < std::abs(gain - 1) / 2) ||
+      !(apart(is_a ? gain : 1 / gain) < 2 * apart(1))) {
+    return std::nullopt;
+  }
+  RunDifference found =
+      step.difference_at(pair, "backward", "gradient",
+                         fmt::format("Only {} multiplies the gradient of {} by {:.4g}.",
+                                     is_a ? 'A' : 'B', step.names.shown(pair.name()), gain));
+  found.error = std::abs(gain - 1) / std::max(1.0, gain);
+  place_at_origin(found, step, pair,
+                  {.a = is_a ? &probe : nullptr, .b = is_a ? nullptr : &probe, .is_in_a = is_a});
+  return found;
+}
+
 }  // namespace
 
 std::optional<RunDifference> other_gain_in_backward(const PairedStep& step, double factor) {
@@ -168,25 +191,8 @@ std::optional<RunDifference> other_gain_in_backward(const PairedStep& step, doub
       if (!gain) continue;
       const auto owned = largest.find(is_a ? probe.site.name : step.names.as_in_a(probe.site.name));
       if (owned == largest.end() || is_in_both(step, probe, is_a)) continue;
-      const ProbePair& pair = *owned->second;
-      const double ratio = next_ratio(step, probe, is_a) * (is_a ? 1 / factor : factor);
-      const auto apart = [&](double more) {
-        return distance_between(pair.a->sketch, pair.b->sketch, false, factor * more)->relative();
-      };
-      // The other run may multiply later on, and then the gradient speaks against it.
-      if (!(std::abs(ratio - *gain) < std::abs(*gain - 1) / 2) ||
-          !(apart(is_a ? *gain : 1 / *gain) < 2 * apart(1))) {
-        continue;
-      }
-      RunDifference found =
-          step.difference_at(pair, "backward", "gradient",
-                             fmt::format("Only {} multiplies the gradient of {} by {:.4g}.",
-                                         is_a ? 'A' : 'B', step.names.shown(pair.name()), *gain));
-      found.error = std::abs(*gain - 1) / std::max(1.0, *gain);
-      place_at_origin(
-          found, step, pair,
-          {.a = is_a ? &probe : nullptr, .b = is_a ? nullptr : &probe, .is_in_a = is_a});
-      return found;
+      if (auto found = difference_by_gain(step, probe, is_a, *owned->second, *gain, factor))
+        return found;
     }
   }
   return std::nullopt;

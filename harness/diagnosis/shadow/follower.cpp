@@ -54,6 +54,37 @@ bool multiplies_by_weight(const WideOp& op, int learned_inputs) {
   return learned_inputs < 2 && !is_geometry;
 }
 
+bool adds_to_residual_stream(const WideOp& op, int learned_inputs) {
+  return op.traits().role == Role::add && learned_inputs == 2 && op.results()[0].dim() > 2;
+}
+
+bool divides_like_by_like(const WideOp& op, int learned_inputs) {
+  return op.traits().role == Role::div && learned_inputs > 0 && op.inputs().size() == 2 &&
+         op.inputs()[0].sizes() == op.inputs()[1].sizes();
+}
+
+// What an op's results take over from its inputs' twins.
+struct Ancestry {
+  std::shared_ptr<std::vector<Source>> sources = std::make_shared<std::vector<Source>>();
+  int learned_inputs = 0;
+  bool is_constant = false;
+  bool rounds_to_fp16 = false;
+};
+
+Ancestry ancestry_of(const WideOp& op, std::optional<Format> format, Twins& twins) {
+  Ancestry all{.is_constant = !op.traits().product && op.written() == 0,
+               .rounds_to_fp16 = format == Format::fp16};
+  for (const at::Tensor& input : op.inputs()) {
+    const Twin* const twin = twins.find(input);
+    if (twin == nullptr) continue;
+    all.sources->push_back(twin->blame);
+    all.learned_inputs += twin->follows_product ? 1 : 0;
+    all.is_constant &= twin->is_constant;
+    all.rounds_to_fp16 |= twin->rounds_to_fp16;
+  }
+  return all;
+}
+
 // Each value moves by up to half a spacing. Masks, small counts and powers of two have lost
 // nothing.
 at::Tensor before_one_rounding(const at::Tensor& values) {
@@ -143,23 +174,13 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, WeightUse use) {
   const std::optional<Format> format = op.rounding();
   const int place = places_.place_of(observed, op.traits().role);
   if (format) places_[place].format = *format;
-  const auto sources = std::make_shared<std::vector<Source>>();
-  int learned_inputs = 0;
-  bool rounds_to_fp16 = format == Format::fp16;
-  bool is_constant = !op.traits().product && op.written() == 0;
-  for (const at::Tensor& input : op.inputs()) {
-    const Twin* const twin = twins_.find(input);
-    if (twin == nullptr) continue;
-    sources->push_back(twin->blame);
-    learned_inputs += twin->follows_product ? 1 : 0;
-    is_constant &= twin->is_constant;
-    rounds_to_fp16 |= twin->rounds_to_fp16;
-  }
+  const auto [sources, learned_inputs, is_constant, rounds_to_fp16] =
+      ancestry_of(op, format, twins_);
   const bool is_forward = places_[place].site.phase == Phase::forward;
   const bool is_layer =
       is_forward && use != WeightUse::filter && multiplies_by_weight(op, learned_inputs);
-  const bool is_residual = is_forward && op.traits().role == Role::add && learned_inputs == 2 &&
-                           op.results()[0].dim() > 2;
+  const bool is_residual = is_forward && adds_to_residual_stream(op, learned_inputs);
+  const bool is_ratio = is_forward && divides_like_by_like(op, learned_inputs);
   places_.origin(places_[place].origin).is_layer |= is_layer || is_residual;
   const bool rounds_once =
       rounds_only_its_result(op) && !sources->empty() && !ledger_.has_suspects();
@@ -190,9 +211,7 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, WeightUse use) {
         .is_layer = is_layer,
         .is_residual = is_residual,
         .rounds_once = rounds_once,
-        .is_ratio = is_forward && op.traits().role == Role::div && learned_inputs > 0 &&
-                    op.inputs().size() == 2 && op.inputs()[0].sizes() == op.inputs()[1].sizes() &&
-                    !places_[place].shows_disagreement};
+        .is_ratio = is_ratio && !places_[place].shows_disagreement};
     Twin& twin = twins_.store(real, values);
     twin.is_constant = is_constant;
     twin.rounds_to_fp16 = rounds_to_fp16;

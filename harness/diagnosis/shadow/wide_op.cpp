@@ -232,6 +232,13 @@ torch::jit::Stack WideOp::wide_arguments(
     const std::function<at::Tensor(const at::Tensor&)>& value_of) const {
   torch::jit::Stack stack = op_.arguments();
   const bool by_default = has_default_dtype();
+  const auto wide_value = [&](const at::Tensor& tensor, bool is_read) {
+    if (by_default && at::isIntegralType(tensor.scalar_type(), /*includeBool=*/false)) {
+      return tensor.to(at::kFloat);
+    }
+    if (is_read) return value_of(tensor);
+    return is_narrow_type(tensor.scalar_type()) ? widened(tensor) : tensor;
+  };
   for (std::size_t i = 0; i < stack.size(); ++i) {
     const c10::Argument& formal = op_.schema().arguments()[i];
     if (formal.name().ends_with("dtype")) {
@@ -241,10 +248,7 @@ torch::jit::Stack WideOp::wide_arguments(
       stack[i] = false;
     } else {
       stack[i] = with_tensors(stack[i], [&](const at::Tensor& tensor) {
-        if (by_default && !tensor.is_floating_point() && tensor.scalar_type() != at::kBool)
-          return tensor.to(at::kFloat);
-        const bool is_narrow = is_narrow_type(tensor.scalar_type());
-        const at::Tensor wide = reads(i) ? value_of(tensor) : is_narrow ? widened(tensor) : tensor;
+        const at::Tensor wide = wide_value(tensor, reads(i));
         return may_be_written(formal) ? wide.clone() : wide;
       });
     }
