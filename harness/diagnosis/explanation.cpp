@@ -81,12 +81,12 @@ std::string notes_text(const Explanation& explanation) {
   for (const Finding& finding : explanation.allowed_findings) {
     text += fmt::format("Allowed: {} at {}\n", name_of(finding.kind), describe(finding.site));
   }
-  if (explanation.unseen && judge(explanation).outcome) {
-    text += fmt::format("Not checked: {}\n", *explanation.unseen);
+  std::vector<std::string> gaps = all_not_checked(explanation);
+  if (const auto& unseen = explanation.unseen; unseen && judge(explanation).outcome) {
+    std::erase(gaps, *unseen);
+    gaps.insert(gaps.begin(), *unseen);
   }
-  for (const std::string& gap : all_not_checked(explanation)) {
-    text += fmt::format("Not checked: {}\n", gap);
-  }
+  for (const std::string& gap : gaps) text += fmt::format("Not checked: {}\n", gap);
   for (const std::string& note : explanation.notes) text += fmt::format("Note: {}\n", note);
   return text;
 }

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "harness/dispatch/subclasses.h"
+#include "harness/dispatch/tensor_elements.h"
 
 namespace amp_regress {
 namespace {
@@ -125,6 +126,7 @@ void Operands::add(const at::Tensor& tensor) {
   memory_.push_back(memory_of(tensor));
   greatest_ = std::max(greatest_.value_or(Place::host), place_of(tensor));
   need_gradients_ = need_gradients_ || tensor.requires_grad();
+  have_16_bits_ = have_16_bits_ || is_low_precision(tensor.scalar_type());
 }
 
 Place Operands::place_of_op() const {
@@ -154,7 +156,8 @@ void run_placed(const OpCall& call, void (*on_gpu)(const OpCall&), void (*on_hos
   const Operands operands(call);
   const Place place = operands.place_of_op();
   if (is_on_gpu(place) && !has_computed_on_gpu() && operands.count() > 1 &&
-      operands.need_gradients() && base_name(call.schema()) != "copy") {
+      (operands.need_gradients() || operands.have_16_bits()) &&
+      base_name(call.schema()) != "copy") {
     note_computing_on_gpu();
   }
   {

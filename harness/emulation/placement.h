@@ -58,6 +58,7 @@ class Operands {
   /// Empty without operands.
   [[nodiscard]] std::optional<Place> greatest() const { return greatest_; }
   [[nodiscard]] bool need_gradients() const { return need_gradients_; }
+  [[nodiscard]] bool have_16_bits() const { return have_16_bits_; }
 
   /// Puts a result at `place`, unless it has one already or shares an operand's memory.
   void place_result(const at::Tensor& result, Place place) const;
@@ -66,6 +67,7 @@ class Operands {
   c10::SmallVector<const c10::StorageImpl*, 8> memory_;
   std::optional<Place> greatest_;
   bool need_gradients_ = false;
+  bool have_16_bits_ = false;
 };
 
 /// While one lives, it is the thread's innermost call.
@@ -84,7 +86,8 @@ class CallAt {
 /// Runs the op by one of the two kernels, as its place says, and leaves its new tensors there.
 void run_placed(const OpCall& call, void (*on_gpu)(const OpCall&), void (*on_host)(const OpCall&));
 
-/// Whether a matrix product, or arithmetic with a weight, has run on this process's emulated GPU.
+/// Whether a matrix product, or arithmetic with a weight or in 16 bits, has run on this process's
+/// emulated GPU.
 bool has_computed_on_gpu();
 void note_computing_on_gpu();
 

@@ -39,6 +39,7 @@ bool matters(const std::string& seen, Change change) {
   const std::string name = seen.substr(seen.rfind('/') + 1);
   if (change == Change::creation && (name.starts_with('.') || name.starts_with("tmp")))
     return false;
+  if (name.starts_with("__KMP_REGISTERED_LIB_")) return false;  // OpenMP clears its stale ones.
   return !passes_through(seen) && !is_bytecode(seen) && !is_temporary(seen);
 }
 

@@ -54,8 +54,8 @@ inline constexpr double harmful_feature_error = 0.2;
 /// The same for a comparison: its wrong answers, as a share of the rarer answer.
 inline constexpr double harmful_comparison_error = 0.1;
 
-/// Of the indices that `bucketize` gives for positions or data. A network's own outputs do not
-/// count, since they are uncertain by far more than a bucket.
+/// Of the indices that `bucketize` or a ranking gives for positions or data. A network's own
+/// outputs do not count, since they are uncertain by far more than a bucket.
 inline constexpr double harmful_bucket_error = 0.2;
 
 /// Once the loss has diverged from fp32's, less is enough to name the op: an error of this size, if
@@ -81,7 +81,7 @@ inline constexpr double harmful_choice_error = 0.05;
 /// their spread. A fresh sigmoid router in bf16 has 2%.
 inline constexpr double harmful_score_noise = 0.05;
 
-/// Fewer picks in a step may differ by chance.
+/// Fewer picks in a step, or values in a result, may differ by chance.
 inline constexpr double fewest_choices = 32;
 
 /// With this share wrong, and this many, a ranking is broken wherever it is and whatever the
@@ -122,6 +122,10 @@ inline constexpr double notable_gain = 4;
 /// The share of a state's change that is lost. By magnitude, not by count: every optimiser has many
 /// tiny updates that carry no weight.
 inline constexpr double harmful_update_loss = 0.5;
+
+/// Beside the largest updates of the same step, a weight's are negligible below this. A bias ahead
+/// of a softmax gets only the noise of its gradient, which is a few times less.
+inline constexpr double negligible_update = 0.01;
 
 /// A moving average with this weight follows its input to within 8% in bf16, and is not expected to
 /// do better: momentum is one.

@@ -79,6 +79,16 @@ CallSite current_call_site() {
   return site;
 }
 
+bool is_inside_backward() {
+  const py::gil_scoped_acquire gil;
+  auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (; held && !held.is_none(); held = held.attr("f_back")) {
+    if (file_of(reinterpret_cast<PyFrameObject*>(held.ptr())).owner != Owner::hidden) return true;
+    if (held.attr("f_code").attr("co_name").cast<std::string>() == "_engine_run_backward") break;
+  }
+  return false;
+}
+
 // By way of linecache, which also knows a notebook's cells.
 std::string text_of_line(const SourceLine& source) {
   const py::gil_scoped_acquire gil;
@@ -92,7 +102,9 @@ std::string text_of_line(const SourceLine& source) {
 
 void read_python_frames(const py::function& owner_of) {
   known_files().owner_of = owner_of;
-  source_reader() = {.current = current_call_site, .text_of = text_of_line};
+  source_reader() = {.current = current_call_site,
+                     .is_inside_backward = is_inside_backward,
+                     .text_of = text_of_line};
 }
 
 void visit_frames(const py::object& visit) {

@@ -14,11 +14,15 @@ namespace {
 constexpr Rule lost_update_rule{FindingKind::lost_updates, Cause::updates_rounded_away,
                                 Persistence::beyond_the_start};
 
+constexpr Rule lost_again_rule{FindingKind::lost_updates, Cause::updates_rounded_away,
+                               Persistence::again};
+
 enum class Updated : std::uint8_t { weights, state, running_statistics };
 
 void judge_update(const Site& site, const StateChange& change, double share, Format format,
                   Updated what, Tally& tally) {
-  if (share < thresholds::harmful_update_loss) return tally.note_sound(lost_update_rule, site);
+  const Rule& rule = change.keeps_source ? lost_again_rule : lost_update_rule;
+  if (share < thresholds::harmful_update_loss) return tally.note_sound(rule, site);
   const std::string dtype(name_of(format));
   const std::string text = fmt::format(
       "{} of the updates to {} {} were rounded away: they reach {:.2g}, which is under half the "
@@ -34,7 +38,7 @@ void judge_update(const Site& site, const StateChange& change, double share, For
                      .reference = change.largest_lost,
                      .share = share};
   }
-  tally.note_damage(lost_update_rule, std::move(finding));
+  tally.note_damage(rule, std::move(finding));
 }
 
 // Adam's second moment outgrows its terms once its decay acts as 1, which is a finding of its own.
@@ -44,17 +48,24 @@ bool follows_from_lost_decay(const StateChanges& state, const StateChange& chang
          round_to(first.op->result.format, *first.decay) == 1 && first.lost == first.wanted;
 }
 
-// The step as a whole counts: an increment that is lost beside a larger decay does little harm.
+// An increment that is lost beside a larger decay does little harm. Another line's increments are
+// no excuse: those of a zeroth-order method cancel, and the lost one is the update.
 void judge_state(const StateChanges& state, Tally& tally) {
-  double wanted = 0;
-  double lost = 0;
+  const auto lost_share = [](const StateChange* change) { return change->lost / change->wanted; };
   const StateChange* named = nullptr;
   for (const StateChange& change : state.changes) {
-    wanted += change.wanted;
-    lost += change.lost;
-    if (!change.decay && (named == nullptr || change.lost > named->lost)) named = &change;
+    if (!change.decay && (named == nullptr || lost_share(&change) > lost_share(named))) {
+      named = &change;
+    }
   }
   if (named == nullptr || follows_from_lost_decay(state, *named)) return;
+  double wanted = 0;
+  double lost = 0;
+  for (const StateChange& change : state.changes) {
+    if (!change.decay && change.op->site.code.source != named->op->site.code.source) continue;
+    wanted += change.wanted;
+    lost += change.lost;
+  }
   if (state.net.lost * wanted > lost * state.net.wanted) {
     named = &state.net;
     wanted = named->wanted;
@@ -63,6 +74,15 @@ void judge_state(const StateChanges& state, Tally& tally) {
   judge_update(state.site_of(*named->op), *named, named->lost > 0 ? lost / wanted : 0,
                named->op->result.format,
                state.state->is_trained ? Updated::weights : Updated::state, tally);
+}
+
+// The mean size of the changes that are not 0. Most rows of an embedding get none.
+double update_of_weights(const StateChanges& state) {
+  double largest = 0;
+  for (const StateChange& change : state.changes) {
+    if (state.state->is_trained) largest = std::max(largest, change.wanted / change.count);
+  }
+  return largest;
 }
 
 // The inside of a fused kernel is not seen, so its step is worked out from the moments it leaves.
@@ -131,7 +151,13 @@ void judge_batch_norm(const TapeOp& op, Tally& tally) {
 }  // namespace
 
 void find_lost_updates(const ExaminedStep& step, Tally& tally) {
-  for (const StateChanges& state : step.states) judge_state(state, tally);
+  double usual = 0;
+  for (const StateChanges& state : step.states) usual = std::max(usual, update_of_weights(state));
+  for (const StateChanges& state : step.states) {
+    const bool is_negligible =
+        state.state->is_trained && update_of_weights(state) < thresholds::negligible_update * usual;
+    if (!is_negligible) judge_state(state, tally);
+  }
   for (const TapeOp& op : step.tape.ops) {
     const bool is_fused = op.role == Role::fused_adam || op.role == Role::fused_sgd;
     if (is_fused && op.gives_16_bits()) judge_fused_step(op, step.tape, tally);

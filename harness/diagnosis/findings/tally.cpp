@@ -46,8 +46,12 @@ std::vector<Finding> Tally::findings() const {
     const bool lasts = is_usual || count.latest_in_a_row >= 2;
     const bool has_ended = count.latest_in_a_row == 0 && !count.came_after_a_sound_step;
     const bool persists =
-        std::array{lasts, lasts && !has_ended, is_usual && count.first_was_damaged,
-                   count.damaged_steps == count.steps, true}
+        std::array{lasts,
+                   lasts && !has_ended,
+                   lasts && !has_ended && count.damaged_steps > 1,
+                   is_usual && count.first_was_damaged,
+                   count.damaged_steps == count.steps,
+                   true}
             .at(static_cast<std::size_t>(std::get<const Rule*>(key)->persistence));
     if (count.finding && persists) findings.push_back(*count.finding);
   }

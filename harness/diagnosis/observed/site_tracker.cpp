@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <typeinfo>
 
 #include "harness/diagnosis/observed/tensor_facts.h"
 #include "harness/dispatch/kernel_body.h"
@@ -32,6 +33,13 @@ std::string running_node_name() {
   const std::size_t end = name.find_first_of("<>", open + 1);
   const std::size_t start = name.find_last_of(":<", end - 1) + 1;
   return name.substr(start, end - start) + "Backward";
+}
+
+bool runs_custom_backward() {
+  const auto node = torch::autograd::get_current_node();
+  const torch::autograd::Node& running = *node;
+  return std::string_view(typeid(running).name()).find("PyNode") != std::string_view::npos &&
+         source_reader().is_inside_backward();
 }
 
 bool shares_memory(const at::Tensor& a, const at::Tensor& b) {
@@ -91,8 +99,8 @@ CallSite SiteTracker::code() const {
                                                 [](const auto& entry) { return entry.first; });
     if (maker != code_history_.end() && !maker->second.source.file.empty()) {
       const CallSite& forward = maker->second;
-      if (!KernelBody::current().is_running) return forward;
-      // A kernel of the backward pass has lines of its own.
+      if (!KernelBody::current().is_running && !runs_custom_backward()) return forward;
+      // These have lines of their own.
       return {source_reader().current().source,
               forward.caller.file.empty() ? forward.source : forward.caller};
     }

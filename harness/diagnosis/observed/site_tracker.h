@@ -76,7 +76,8 @@ class SiteTracker {
   [[nodiscard]] at::Tensor parameter_getting_gradient() const;
   [[nodiscard]] bool is_in_module() const { return !running_.empty(); }
 
-  /// The user's line; for a backward op, that of its forward op. It takes a few microseconds.
+  /// The user's line; for a backward op of PyTorch's own, that of its forward op. It takes a few
+  /// microseconds.
   [[nodiscard]] CallSite code() const;
 
   /// For something that no op did.

@@ -23,6 +23,8 @@ struct CallSite {
 /// Knows the stack of the language that calls LibTorch. C++ has none.
 struct SourceReader {
   CallSite (*current)() = [] { return CallSite{}; };
+  /// Whether the backward pass has called that line, as it does a custom function's `backward`.
+  bool (*is_inside_backward)() = [] { return false; };
   std::string (*text_of)(const SourceLine&) = [](const SourceLine&) { return std::string(); };
 };
 

@@ -33,7 +33,10 @@ void note_lost_digits(const Attribution& result, const Blame& blame, CodePlaces&
                            : noise >= thresholds::lost_digits && !origin.is_layer
                                ? DigitLoss::cancellation
                                : DigitLoss::none;
-    if (loss > origin.loss) origin = {origin.is_layer, loss, result.place, std::min(noise, 1.0)};
+    if (loss <= origin.loss) continue;
+    origin.loss = loss;
+    origin.lost_at = result.place;
+    origin.noise = std::min(noise, 1.0);
   }
 }
 

@@ -21,14 +21,20 @@ Site CodePlaces::site_now(int place) const {
   return site;
 }
 
-int CodePlaces::place_of(const ObservedOp& op, Role role) {
+int CodePlaces::place_of(const ObservedOp& op, Role role, bool reads_stored_rounding) {
   const SourceLine line = sites_.code().source;
-  const auto [entry, is_new] = place_numbers_.try_emplace(
-      {line.line, line.file.data(), sites_.module(), &op.schema(), sites_.phase()}, places_.size());
+  const auto [entry, is_new] =
+      place_numbers_.try_emplace({line.line, line.file.data(), sites_.module(), &op.schema(),
+                                  sites_.phase(), reads_stored_rounding},
+                                 places_.size());
   if (is_new) {
     const Site site = sites_.site_without_owner(op);
-    places_.push_back({.site = site, .origin = origin_of(site), .role = role});
+    places_.push_back({.site = site,
+                       .origin = origin_of(site),
+                       .role = role,
+                       .reads_stored_rounding = reads_stored_rounding});
   }
+  origins_[places_[entry->second].origin].latest_step = sites_.step();
   return entry->second;
 }
 

@@ -27,6 +27,7 @@ struct CodePlace {
   /// Root mean squares, from the call whose own error was the largest.
   double size = 0;
   double own_error = 0;
+  bool takes_eps_of_bf16 = false;
   bool reads_stored_rounding = false;  ///< Its error is assumed, and not measured.
   /// Whether its first call set two evaluations against each other that agree only in fp32.
   std::optional<bool> shows_disagreement;
@@ -43,8 +44,9 @@ struct Origin {
   /// It multiplies by a weight or adds to a residual stream, as every network does in 16 bits.
   bool is_layer = false;
   DigitLoss loss = DigitLoss::none;
-  int lost_at = -1;  ///< The place where that first showed.
-  double noise = 0;  ///< The rounding's share of the value there.
+  int lost_at = -1;      ///< The place where that first showed.
+  double noise = 0;      ///< The rounding's share of the value there.
+  int latest_step = -1;  ///< In which the shadow has seen it run.
 };
 
 /// Numbers the places, and their origins. An origin is what a user can put in fp32: a line, in all
@@ -58,7 +60,7 @@ class CodePlaces {
   void note_module_call(const std::string& path);
 
   /// Of the op that is running.
-  int place_of(const ObservedOp& op, Role role);
+  int place_of(const ObservedOp& op, Role role, bool reads_stored_rounding = false);
   int origin_of(const Site& site);
 
   CodePlace& operator[](int place) { return places_[place]; }
@@ -67,6 +69,9 @@ class CodePlaces {
   [[nodiscard]] Site site_now(int place) const;
   [[nodiscard]] bool is_layer_call(const Site& site) const;
 
+  [[nodiscard]] bool has_run_in_this_step(int origin) const {
+    return origins_[origin].latest_step == sites_.step();
+  }
   Origin& origin(int number) { return origins_[number]; }
   [[nodiscard]] const Origin& origin(int number) const { return origins_[number]; }
 
@@ -74,7 +79,7 @@ class CodePlaces {
   const SiteTracker& sites_;
   std::vector<Origin> origins_;
   std::vector<CodePlace> places_;
-  std::map<std::tuple<int, const char*, std::size_t, const void*, Phase>, int> place_numbers_;
+  std::map<std::tuple<int, const char*, std::size_t, const void*, Phase, bool>, int> place_numbers_;
   std::map<std::tuple<SourceLine, std::string, std::string>, int> origin_numbers_;
   std::set<std::pair<SourceLine, std::string>> module_calls_;
 };

@@ -102,9 +102,8 @@ at::Tensor before_one_rounding(const at::Tensor& values) {
 }  // namespace
 
 int Follower::assume_one_rounding(const at::Tensor& buffer, const ObservedOp& reader, Role role) {
-  const int place = places_.place_of(reader, role);
+  const int place = places_.place_of(reader, role, /*reads_stored_rounding=*/true);
   places_[place].format = storage_of(buffer.scalar_type());
-  places_[place].reads_stored_rounding = true;
   const at::Tensor whole = whole_storage_of(buffer);
   Versions values{before_one_rounding(whole)};
   for (std::size_t version = 1; version < version_count; ++version) {
@@ -171,14 +170,16 @@ Source Follower::measure(const at::Tensor& real, const at::Tensor& exact, Attrib
 }
 
 void Follower::follow(WideOp& op, const ObservedOp& observed, WeightUse use) {
-  const std::optional<Format> format = op.rounding();
   const int place = places_.place_of(observed, op.traits().role);
+  places_[place].takes_eps_of_bf16 = op.takes_eps_of_bf16();
+  const std::optional<Format> format =
+      places_[place].takes_eps_of_bf16 ? Format::bf16 : op.rounding();
   if (format) places_[place].format = *format;
   const auto [sources, learned_inputs, is_constant, rounds_to_fp16] =
       ancestry_of(op, format, twins_);
   const bool is_forward = places_[place].site.phase == Phase::forward;
   const bool is_layer =
-      is_forward && use != WeightUse::filter && multiplies_by_weight(op, learned_inputs);
+      is_forward && use != WeightUse::missing && multiplies_by_weight(op, learned_inputs);
   const bool is_residual = is_forward && adds_to_residual_stream(op, learned_inputs);
   const bool is_ratio = is_forward && divides_like_by_like(op, learned_inputs);
   places_.origin(places_[place].origin).is_layer |= is_layer || is_residual;
@@ -215,6 +216,7 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, WeightUse use) {
     Twin& twin = twins_.store(real, values);
     twin.is_constant = is_constant;
     twin.rounds_to_fp16 = rounds_to_fp16;
+    twin.is_new_gradient = places_[place].site.phase == Phase::backward;
     twin.follows_product = op.traits().product || learned_inputs > 0;
     twin.blame = only_copies && result.written == 1
                      ? sources->at(0)

@@ -15,8 +15,8 @@ namespace amp_regress {
 /// What an op does with a model's tensors, which only their names tell.
 enum class WeightUse : std::uint8_t {
   none,
-  cast,    ///< The weight itself serves as the twin.
-  filter,  ///< A convolution with a fixed kernel, such as a Gaussian window, is no layer.
+  cast,     ///< The weight itself serves as the twin.
+  missing,  ///< A product of data, or a convolution with a fixed window, is no layer.
 };
 
 /// Gives each op's results their versions, and measures the op's own error.

@@ -56,6 +56,13 @@ void Gauges::measure_gradient(const at::Tensor& gradient, int module, double los
   });
 }
 
+void Gauges::measure_other_gradient(const at::Tensor& gradient, double loss_scale) {
+  const double weight = count_of(gradient) / (loss_scale * loss_scale);
+  meter_.then([this, gaps = gaps_of(gradient, Masks::count), weight] {
+    enter(Subject::other_gradients, 0, gaps, weight);
+  });
+}
+
 void Gauges::measure_changed_gradient(const at::Tensor& gradient) {
   meter_.then([this, gaps = gaps_of(gradient, Masks::count), weight = count_of(gradient)] {
     enter(Subject::changed_gradients, 0, gaps, weight);
@@ -71,7 +78,7 @@ void Gauges::measure_output(const at::Tensor& output, int number) {
   measure_variation(output, number, std::numeric_limits<double>::infinity());
 }
 
-void Gauges::measure_result(const at::Tensor& result, int place) {
+void Gauges::measure_level(const at::Tensor& result, int place) {
   measure_variation(result, -1 - place, thresholds::error_of_a_level);
 }
 
@@ -86,14 +93,19 @@ void Gauges::measure_variation(const at::Tensor& output, int number, double most
   });
 }
 
-void Gauges::measure_difference(const at::Tensor& result, int place) {
-  meter_.then([this, gaps = gaps_of(result, Masks::leave_out), place, weight = count_of(result)] {
-    // A script that measures its own rounding error takes a difference that is 0 in fp32.
-    const Gap& gap = *gaps.of_version[0];
-    if (gap.roots[1] > thresholds::same_in_fp32 * gap.roots[0]) {
-      enter(Subject::results, place, gaps, weight);
-    }
-  });
+void Gauges::measure_result(Subject subject, const at::Tensor& result, int place) {
+  meter_.then(
+      [this, gaps = gaps_of(result, Masks::leave_out), subject, place, weight = count_of(result)] {
+        // A script that measures its own rounding error takes a difference that is 0 in fp32.
+        const Gap& gap = *gaps.of_version[0];
+        if (gap.roots[1] <= thresholds::same_in_fp32 * gap.roots[0]) return;
+        // A loop's error grows, so its worst call counts. A few values may be far off by chance.
+        if (Deviation& so_far = ledger_.at(subject, place); weight >= thresholds::fewest_choices) {
+          if (gap.error() * so_far.blame.size < so_far.blame.error * gap.size()) return;
+          so_far = {};
+        }
+        enter(subject, place, gaps, weight);
+      });
 }
 
 void Gauges::measure_margin(const at::Tensor& side, const at::Tensor& difference, int place) {
@@ -196,9 +208,11 @@ void Gauges::measure_choices(WideOp& op, int place, bool is_in_module) {
     return meter_.share_of(ranking.takes_largest ? picked < last : picked > last);
   });
   const Gap* const noise = meter_.gap_in_variation(lines_of(widened(scores)), exact, axis);
-  meter_.then([this, gaps, noise, place, is_in_module, weight = count_of(picks)] {
+  meter_.then([this, gaps, noise, place, is_in_module, weight = count_of(picks),
+               ranks_data = !twins_.find(scores)->follows_product] {
     Deviation& deviation = enter(Subject::choices, place, gaps, weight);
     deviation.is_in_module = is_in_module;
+    deviation.ranks_data = ranks_data;
     deviation.scores.error += weight * noise->error();
     deviation.scores.size += weight * noise->size();
   });
@@ -218,10 +232,7 @@ void Gauges::note_use(const WideOp& op, const ObservedOp& observed) {
   if (places.empty()) return;
   std::ranges::sort(places);
   places.erase(std::ranges::unique(places).begin(), places.end());
-  const bool is_differentiated = at::GradMode::is_enabled() &&
-                                 std::ranges::any_of(op.inputs(), &at::Tensor::requires_grad) &&
-                                 std::ranges::any_of(op.results(), can_have_twin);
-  if (is_differentiated) {
+  if (op.builds_graph() && std::ranges::any_of(op.results(), can_have_twin)) {
     return meter_.then([this, places] {
       for (const int place : places) {
         for (const Subject subject : {Subject::choices, Subject::comparisons, Subject::buckets}) {

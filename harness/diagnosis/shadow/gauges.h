@@ -15,13 +15,14 @@ class Gauges {
       : ledger_(ledger), twins_(twins), meter_(meter) {}
 
   void measure_gradient(const at::Tensor& gradient, int module, double loss_scale);
+  void measure_other_gradient(const at::Tensor& gradient, double loss_scale);
   void measure_changed_gradient(const at::Tensor& gradient);
   void measure_output(const at::Tensor& output, int number);
   /// For what the code after a model takes out of 16 bits, such as a forecast in its own units.
-  void measure_result(const at::Tensor& result, int place);
+  void measure_level(const at::Tensor& result, int place);
 
-  /// For an op after the model that may have taken a small difference.
-  void measure_difference(const at::Tensor& result, int place);
+  /// For an op outside any model, in a run that does not train.
+  void measure_result(Subject subject, const at::Tensor& result, int place);
   /// For a difference of two evaluations, such as a policy's and its reference's.
   void measure_margin(const at::Tensor& side, const at::Tensor& difference, int place);
   /// For an op that may turn out to set two evaluations of one thing against each other.

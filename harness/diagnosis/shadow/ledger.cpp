@@ -21,6 +21,12 @@ bool includes(const Suspect& suspect, int origin) {
   return std::ranges::binary_search(suspect, origin);
 }
 
+bool is_idle(Counts counts, const Deviation& deviation, Stage stage) {
+  if (counts == Counts::without_model) return stage != Stage::setting_up;
+  return stage == Stage::training && (counts == Counts::in_inference ||
+                                      (counts == Counts::if_used && !deviation.is_trained_on));
+}
+
 }  // namespace
 
 bool Ledger::is_exact_in(std::size_t version, int origin) const {
@@ -55,11 +61,19 @@ void Ledger::choose_suspects(const std::vector<Finding>& patterns) {
   }
 }
 
+bool Ledger::is_absent(int origin, const Blame& blame) const {
+  return !places_->has_run_in_this_step(origin) &&
+         std::ranges::count(blame.shares, origin, &Share::origin) == 0;
+}
+
 void Ledger::judge(Subject subject, const Deviation& deviation, History& history) const {
   const Blame& blame = deviation.blame;
+  const bool does_harm = is_harmful(subject, deviation, history.largest_size, *places_);
+  // Other code, such as a script's own reference in fp32, does not clear the line.
+  if (!does_harm && history.culprit && is_absent(history.culprit->shares[0].origin, blame)) return;
   ++history.steps;
   const int in_a_row = std::exchange(history.latest_in_a_row, 0);
-  if (!is_harmful(subject, deviation, history.largest_size, *places_)) return;
+  if (!does_harm) return;
 
   const double error = relative_error_in(subject, blame.error, blame.size);
   const bool is_ruinous = subject == Subject::gradients &&
@@ -144,18 +158,19 @@ void Ledger::note_help(Subject subject, const Deviation& deviation) {
   }
 }
 
-void Ledger::end_step(bool trains, bool is_partial) {
-  trains_ = trains;
+void Ledger::end_step(Stage stage, bool is_partial) {
+  trains_ = stage == Stage::training;
   std::map<Key, Deviation> step = std::exchange(step_, {});
+  if (auto others = step.extract({Subject::other_gradients, 0})) {
+    step.try_emplace({Subject::gradients, 0}, std::move(others.mapped()));
+  }
   // The scaler skips such a step, or else it has a fault.
   const auto is_broken = [](const auto& entry) { return !std::isfinite(entry.second.blame.error); };
   if (std::ranges::any_of(step, is_broken)) return;
   for (auto& [key, deviation] : step) {
     const Subject subject = key.first;
     const Counts counts = deviation.is_evaluation ? Counts::always : rule_of(subject).counts;
-    const bool is_idle =
-        counts == Counts::in_inference || (counts == Counts::if_used && !deviation.is_trained_on);
-    if (deviation.blame.size == 0 || (is_idle && trains)) continue;
+    if (deviation.blame.size == 0 || is_idle(counts, deviation, stage)) continue;
     if (needs_test(subject)) {
       deviation.blame = of_lines_that_lost_digits(deviation.blame, *places_);
     }
@@ -164,7 +179,7 @@ void Ledger::end_step(bool trains, bool is_partial) {
     if (is_partial && !is_harmful(subject, deviation, history.largest_size, *places_)) continue;
     history.error += deviation.blame.error;
     history.size += deviation.blame.size;
-    history.needs_inference = !trains && counts != Counts::always;
+    history.needs_inference = !trains_ && counts != Counts::always;
     judge(subject, deviation, history);
     note_help(subject, deviation);
     if (subject == Subject::gradients) note_rounding(deviation.blame);
@@ -235,6 +250,14 @@ std::optional<double> Ledger::error_of(Subject subject, std::optional<int> numbe
     size += entry->second.size;
   }
   return size == 0 ? std::nullopt : std::optional(relative_error_in(subject, error, size));
+}
+
+std::optional<double> Ledger::largest_error_of(Subject subject) const {
+  std::optional<double> largest;
+  for (const auto& [key, history] : histories_) {
+    if (key.first == subject) largest = std::max(largest, error_of(subject, key.second));
+  }
+  return largest;
 }
 
 }  // namespace amp_regress

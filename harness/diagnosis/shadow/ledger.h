@@ -29,7 +29,7 @@ class Ledger {
   Deviation& at(Subject subject, int number = 0) { return step_[{subject, number}]; }
 
   /// A step that the shadow joined late has too small an error, and only counts if that does harm.
-  void end_step(bool trains, bool is_partial);
+  void end_step(Stage stage, bool is_partial);
 
   /// Gives `patterns` their effects, and adds its own findings.
   [[nodiscard]] std::vector<Finding> with_measurements(std::vector<Finding> patterns) const;
@@ -37,6 +37,8 @@ class Ledger {
   /// Over all steps, with their loss scales divided out.
   [[nodiscard]] std::optional<double> error_of(Subject subject,
                                                std::optional<int> number = {}) const;
+
+  [[nodiscard]] std::optional<double> largest_error_of(Subject subject) const;
 
   [[nodiscard]] const std::optional<Fault>& worst_rounding() const { return worst_rounding_; }
 
@@ -65,6 +67,7 @@ class Ledger {
     Subject helped = Subject::gradients;
   };
 
+  [[nodiscard]] bool is_absent(int origin, const Blame& blame) const;
   void judge(Subject subject, const Deviation& deviation, History& history) const;
   void note_rounding(const Blame& gradients);
   void note_help(Subject subject, const Deviation& deviation);

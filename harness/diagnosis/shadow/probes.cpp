@@ -9,18 +9,14 @@
 namespace amp_regress {
 namespace {
 
-bool is_plain_cast(const WideOp& op) {
-  return op.traits().treatment == Treatment::cast && op.inputs().size() == 1;
-}
-
 // As `.float()` or `.cpu()` does after the model.
 bool takes_result(const WideOp& op) {
-  return is_plain_cast(op) && op.inputs()[0].element_size() == 2 && !op.inputs()[0].requires_grad();
+  return op.is_cast() && op.inputs()[0].element_size() == 2 && !op.inputs()[0].requires_grad();
 }
 
 bool makes_integers(const WideOp& op) {
   return op.traits().role == Role::to_whole ||
-         (is_plain_cast(op) &&
+         (op.is_cast() &&
           at::isIntegralType(op.results().at(0).scalar_type(), /*includeBool=*/false));
 }
 
@@ -55,12 +51,12 @@ void Probes::gauge_inputs(const ObservedOp& observed, WideOp& op, Stage stage) {
   }
   if (makes_integers(op)) gauges_.measure_integers(op.inputs()[0], place());
   if (stage == Stage::inference && !sites_.is_in_module() && takes_result(op)) {
-    gauges_.measure_result(op.inputs()[0], place());
+    gauges_.measure_level(op.inputs()[0], place());
   }
 }
 
 bool Probes::casts_data(const WideOp& op) {
-  if (!is_plain_cast(op) || !op.rounding() || is_fp8(*op.rounding())) return false;
+  if (!op.is_cast() || !op.rounding() || is_fp8(*op.rounding())) return false;
   const at::Tensor& input = op.inputs()[0];
   return !input.requires_grad() && twins_.find(input) == nullptr &&
          exact_activations_.find(input) == nullptr;
@@ -88,9 +84,10 @@ void Probes::gauge_result(const ObservedOp& observed, const WideOp& op, Stage st
       places_[place()].shows_disagreement.value_or(true)) {
     gauges_.measure_ratio(result, place(), places_);
   }
-  if (stage == Stage::inference && !sites_.is_in_module() && !at::GradMode::is_enabled() &&
-      (is_addition(role) || magnifies(role))) {
-    gauges_.measure_difference(result, place());
+  const bool computes = op.traits().treatment == Treatment::compute;
+  if (stage != Stage::training && !sites_.is_in_module() && computes && !op.builds_graph()) {
+    gauges_.measure_result(stage == Stage::inference ? Subject::results : Subject::bare_results,
+                           result, place());
   }
 }
 

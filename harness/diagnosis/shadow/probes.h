@@ -1,14 +1,9 @@
 // Knows the ops at which a rounding may do harm that no gradient shows, and sets a gauge on each.
 #pragma once
 
-#include <cstdint>
-
 #include "harness/diagnosis/shadow/gauges.h"
 
 namespace amp_regress {
-
-/// A run is taken for inference from its first forward pass until its first backward pass.
-enum class Stage : std::uint8_t { setting_up, inference, training };
 
 class Probes {
  public:

@@ -60,7 +60,7 @@ void Shadow::note_start(const ObservedOp& op, const OpCall& call) {
   run.guarded(op.name(), [&] {
     if (!wide.inputs().empty()) run.make_way_on(wide.inputs()[0]);
     const bool updates = run.sites_.phase() == Phase::update && !run.sites_.is_in_module();
-    const bool may_follow = run.follower_.reads_twin(wide) || (wide.rounding() && !updates);
+    const bool may_follow = run.follower_.reads_twin(wide) || (run.starts_error(wide) && !updates);
     if (run.follows_ops() && wide.written() > 0 && may_follow) wide.keep_inputs();
   });
 }
@@ -116,7 +116,7 @@ void Shadow::settle() { run_->meter_.settle(); }
 void Shadow::end_step() {
   Run& run = *run_;
   run.running_.reset();
-  run.ledger_.end_step(run.trains_, run.step_.is_partial);
+  run.ledger_.end_step(run.stage(), run.step_.is_partial);
   run.gauges_.end_step();
   run.depth_.end_step();
   run.carried_state_.end_step(run.is_on_ && !run.trains_, run.twins_, run.places_);
@@ -170,14 +170,17 @@ Measured Shadow::measured() const {
   Measured measured{.gradient_error = ledger.error_of(Subject::gradients),
                     .format = std::string(amp_regress::name_of(format)),
                     .worst_rounding = ledger.worst_rounding()};
-  if (!run.trains_) measured.output_error = ledger.error_of(Subject::outputs);
+  if (!run.trains_) {
+    measured.output_error = run.is_setting_up_ ? ledger.largest_error_of(Subject::bare_results)
+                                               : ledger.error_of(Subject::outputs);
+  }
   measured.is_ordinary =
       measured.gradient_error.value_or(measured.output_error.value_or(0)) <=
       (is_fp8(format) ? thresholds::ordinary_error_in_fp8 : thresholds::ordinary_error);
   for (const auto& [path, number] : run.module_numbers_) {
-    if (const auto error = ledger.error_of(Subject::module_gradients, number)) {
-      measured.modules.push_back({path, *error});
-    }
+    const auto error = ledger.error_of(Subject::module_gradients, number);
+    const bool is_zero_in_fp32 = !error || *error * thresholds::same_in_fp32 > 1;
+    if (!is_zero_in_fp32) measured.modules.push_back({path, *error});
   }
   std::ranges::stable_sort(measured.modules, std::greater{}, &ModuleError::gradient_error);
 

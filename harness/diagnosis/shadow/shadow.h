@@ -44,7 +44,7 @@ class Shadow {
   /// `count` steps have gone before it. It tests the lines of the other detectors' `patterns` too.
   void begin_step(int count, const std::vector<Finding>& patterns);
 
-  /// `patterns` with their effects, without those that the measurements refute, and then its own.
+  /// `patterns`, with the effects that it has measured of them, and then its own.
   [[nodiscard]] std::vector<Finding> with_measurements(std::vector<Finding> patterns) const;
   [[nodiscard]] Measured measured() const;
 

@@ -80,6 +80,7 @@ void Shadow::Run::note_line(const ObservedOp& op) {
   const auto is_narrow = [](const Operand& in) {
     return is_low_precision(in.tensor.scalar_type());
   };
+  has_seen_bf16_ |= !op.inputs().empty() && op.inputs()[0].tensor.scalar_type() == at::kBFloat16;
   if (sites_.phase() == Phase::forward && !op.is_view() &&
       std::ranges::any_of(op.inputs(), is_narrow) &&
       torch::autograd::get_current_node() == nullptr && new_code_.note_line(sites_.code().source)) {
@@ -126,7 +127,10 @@ bool Shadow::Run::takes_gradient(const WideOp& op, double loss_scale) {
   }
   // The inputs of a checkpointed block collect gradients too.
   const NamedMemory* const name = name_of(parameter);
-  if (name == nullptr && (parameter.dim() > 2 || twins_.find(parameter) != nullptr)) return false;
+  if (name == nullptr && (parameter.dim() > 2 || twins_.find(parameter) != nullptr)) {
+    if (!op.inputs().empty()) take_other_gradient(op.inputs().back(), loss_scale);
+    return false;
+  }
   forget_written(op);
   if (op.inputs().empty() || op.inputs().back().numel() != parameter.numel() ||
       op.inputs().back().is_alias_of(parameter) || !step_.has_rounded ||
@@ -142,6 +146,14 @@ bool Shadow::Run::takes_gradient(const WideOp& op, double loss_scale) {
   step_.parameters.emplace_back(parameter.getIntrusivePtr());
   if (op.traits().name == "detach" && covers_storage(gradient)) twins_.forget(gradient);
   return true;
+}
+
+// Guidance, an attack or a force field differentiates by its input, and may train no parameter.
+void Shadow::Run::take_other_gradient(const at::Tensor& tensor, double loss_scale) {
+  Twin* const twin = trains_ && step_.parameters.empty() ? twins_.find(tensor) : nullptr;
+  if (twin != nullptr && std::exchange(twin->is_new_gradient, false)) {
+    gauges_.measure_other_gradient(tensor, loss_scale);
+  }
 }
 
 void Shadow::Run::leave_backward_pass() {
@@ -160,9 +172,15 @@ bool Shadow::Run::is_parameter(const at::Tensor& tensor) {
 }
 
 WeightUse Shadow::Run::use_of_weights(const WideOp& op) {
-  if (op.traits().product == Operation::convolution && op.inputs().size() == 2) {
+  if (op.traits().product && sites_.phase() == Phase::forward && op.inputs().size() == 2) {
     const at::Tensor& kernel = op.inputs()[1];
-    if (kernel.size(1) == 1 && !is_parameter(kernel)) return WeightUse::filter;
+    const auto is_data = [&](const at::Tensor& input) {
+      const Twin* const twin = twins_.find(input);
+      return !is_parameter(input) && (twin == nullptr || !twin->follows_product);
+    };
+    const bool filters = op.traits().product == Operation::convolution && kernel.size(1) == 1 &&
+                         !is_parameter(kernel);
+    if (filters || std::ranges::all_of(op.inputs(), is_data)) return WeightUse::missing;
   }
   if (is_setting_up_ || !op.is_cast_to_new_tensor()) return WeightUse::none;
   const at::Tensor& input = op.inputs()[0];
@@ -183,7 +201,7 @@ void Shadow::Run::follow(const ObservedOp& observed, WideOp& op) {
   }
   const bool is_update = sites_.phase() == Phase::update;
   if (is_setting_up_ && sets_up_weights(op, reads_twin)) return forget_written(op);
-  const bool has_twin = reads_twin || (op.rounding() && !is_update);
+  const bool has_twin = reads_twin || (starts_error(op) && !is_update);
   if (!has_twin || op.leaves_gpu() || !op.has_its_inputs()) return forget_written(op);
   if (returns_its_input(op)) return;
   if (treatment == Treatment::unknown) {
@@ -199,8 +217,10 @@ void Shadow::Run::follow_pass(const ObservedOp& observed, WideOp& op) {
   const std::optional<Format> format = op.rounding();
   step_.has_rounded = true;
   hid_dropout_ = hid_dropout_ || op.hides_dropout();
-  if (format &&
-      (!coarsest_ || limits_of(*format).fraction_bits < limits_of(*coarsest_).fraction_bits)) {
+  const auto fineness = [](Format of) {
+    return std::pair(limits_of(of).fraction_bits, of == Format::tf32);
+  };
+  if (format && (!coarsest_ || fineness(*format) < fineness(*coarsest_))) {
     coarsest_ = format;
   }
   const NamedMemory* const target = op.written() > 0 ? name_of(op.results()[0]) : nullptr;
@@ -226,15 +246,16 @@ void Shadow::Run::follow_pass(const ObservedOp& observed, WideOp& op) {
 void Shadow::Run::note(const ObservedOp& observed, WideOp& op, double loss_scale) {
   if (takes_gradient(op, loss_scale) || observed.is_view()) return;
   if (sites_.phase() != Phase::backward) leave_backward_pass();
-  const bool builds_graph =
-      at::GradMode::is_enabled() && std::ranges::any_of(op.inputs(), &at::Tensor::requires_grad);
-  is_setting_up_ = is_setting_up_ && !builds_graph && !sites_.is_in_module();
+  if (torch::autograd::get_current_node() == nullptr) {
+    for (const at::Tensor& input : op.inputs()) take_other_gradient(input, loss_scale);
+  }
+  is_setting_up_ = is_setting_up_ && !op.builds_graph() && !sites_.is_in_module();
   follow(observed, op);
 }
 
 Ledger Shadow::Run::ledger_so_far() const {
   Ledger so_far = ledger_;
-  so_far.end_step(trains_, step_.is_partial);
+  so_far.end_step(stage(), step_.is_partial);
   return so_far;
 }
 

@@ -35,6 +35,7 @@ class Shadow::Run {
   void note(const ObservedOp& observed, WideOp& op, double loss_scale);
   void follow(const ObservedOp& observed, WideOp& op);
   bool takes_gradient(const WideOp& op, double loss_scale);
+  void take_other_gradient(const at::Tensor& tensor, double loss_scale);
   void leave_backward_pass();
   void follow_update(const ObservedOp& observed, WideOp& op);
   void follow_frozen_write(const ObservedOp& observed, WideOp& op);
@@ -47,6 +48,9 @@ class Shadow::Run {
   [[nodiscard]] bool writes_loaded_state(const WideOp& op);
   [[nodiscard]] bool follows_ops() const {
     return is_on_ || (updates_to_follow_ > 0 && sites_.phase() == Phase::update);
+  }
+  [[nodiscard]] bool starts_error(const WideOp& op) const {
+    return op.rounding() || (has_seen_bf16_ && op.takes_eps_of_bf16());
   }
   [[nodiscard]] Stage stage() const {
     return trains_ ? Stage::training : is_setting_up_ ? Stage::setting_up : Stage::inference;
@@ -86,6 +90,7 @@ class Shadow::Run {
   std::optional<Format> coarsest_;
   std::map<std::string, int> module_numbers_;
   std::map<std::string, std::int64_t> lost_;  ///< By op, the calls that lost their twins.
+  bool has_seen_bf16_ = false;
   bool hid_dropout_ = false;
   bool ran_out_of_memory_ = false;
 

@@ -8,9 +8,11 @@
 namespace amp_regress {
 namespace {
 
-bool is_broken_ranking(const Blame& choices) {
-  return choices.error >=
-         std::max(thresholds::fewest_wrong_choices, thresholds::broken_choice_error * choices.size);
+bool is_broken_ranking(const Deviation& choices) {
+  const double share =
+      choices.ranks_data ? thresholds::harmful_bucket_error : thresholds::broken_choice_error;
+  return choices.blame.error >=
+         std::max(thresholds::fewest_wrong_choices, share * choices.blame.size);
 }
 
 // As a relative error: 0.16% for bf16.
@@ -31,10 +33,17 @@ double limit_for(Subject subject, const Blame& blame, const CodePlaces& places) 
   double magnified = 0;
   double lost = 0;
   double beside_layers = 0;
+  double ahead_of_layers = 0;
   for (const Share& share : blame.shares) {
     if (share.gain >= thresholds::harmful_gain) magnified += share.part;
     if (places.origin(share.origin).loss != DigitLoss::none) lost += share.part;
-    if (!places.origin(share.origin).is_layer) beside_layers += share.part;
+    if (places.origin(share.origin).is_layer) continue;
+    beside_layers += share.part;
+    if (!share.has_passed_layer) ahead_of_layers += share.part;
+  }
+  if (subject == Subject::comparisons &&
+      ahead_of_layers >= thresholds::overwhelming_share * blame.error) {
+    limit = rule.if_digits_were_lost;
   }
   if (2 * magnified >= blame.error) limit = std::min(limit, rule.if_magnified);
   if (beside_layers >= thresholds::overwhelming_share * blame.error && is_whole(subject)) {
@@ -74,6 +83,8 @@ const SubjectRule& rule_of(Subject subject) {
       {"the integers", choices, always, harmful_bucket_error},
       {"the likelihoods", outputs, always, harmful_margin_error},
       {"the results", outputs, in_inference, never, never, lost_digits},
+      {"the results", outputs, without_model, never, never, lost_digits},
+      {"the gradients", gradients},
       {"one module's gradients", gradients, always, never, never, harmful_magnified_error},
       {"the signs and masks that follow", choices, always, never, never, harmful_comparison_error},
   });
@@ -113,7 +124,7 @@ bool is_harmful(Subject subject, const Deviation& deviation, double largest_size
   const bool has_lost_digits = deviation.scores.relative_error() >= thresholds::lost_digits &&
                                !share.has_passed_layer && !places.origin(share.origin).is_layer &&
                                blame.error > 1.5;
-  return is_broken_ranking(blame) || has_lost_digits ||
+  return is_broken_ranking(deviation) || has_lost_digits ||
          ((deviation.is_trained_on || deviation.is_in_module) &&
           blame.size >= thresholds::fewest_choices &&
           deviation.scores.relative_error() >= thresholds::harmful_score_noise);

@@ -12,6 +12,10 @@
 
 namespace amp_regress {
 
+/// A run is taken for inference from its first forward pass until its first backward pass. One that
+/// calls no model, such as a solver, is setting up to its end.
+enum class Stage : std::uint8_t { setting_up, inference, training };
+
 /// Findings are listed in this order.
 enum class Subject : std::uint8_t {
   feature,  ///< The column of a model's input that one cast blurs most.
@@ -20,14 +24,17 @@ enum class Subject : std::uint8_t {
   changed_gradients,  ///< By code between the backward pass and the update.
   choices,            ///< Of one ranking.
   outputs,
-  variation,    ///< Of one output, along its last axis.
-  drift,        ///< Of frozen tensors.
-  step_sizes,   ///< Of an optimiser whose state was cast.
-  comparisons,  ///< Of one op, beside the count of its rarer answer.
-  buckets,      ///< That one op finds for positions or data.
-  integers,     ///< That one op rounds its input to.
-  margins,      ///< Of one subtraction, between two evaluations that have yet to move apart.
-  results,      ///< Of one op after the model.
+  variation,     ///< Of one output, along its last axis.
+  drift,         ///< Of frozen tensors.
+  step_sizes,    ///< Of an optimiser whose state was cast.
+  comparisons,   ///< Of one op, beside the count of its rarer answer.
+  buckets,       ///< That one op finds for positions or data.
+  integers,      ///< That one op rounds its input to.
+  margins,       ///< Of one subtraction, between two evaluations that have yet to move apart.
+  results,       ///< Of one op after the model.
+  bare_results,  ///< Of one op, in a run without a model.
+  /// Those of inputs, and from `autograd.grad`. They stand in where no parameter gets one.
+  other_gradients,
   module_gradients,
   decisions,  ///< The masks or signs of one op.
 };
@@ -36,6 +43,7 @@ enum class Subject : std::uint8_t {
 enum class Counts : std::uint8_t {
   always,
   in_inference,
+  without_model,
   if_used,  ///< In inference, and wherever a differentiated op depends on it.
 };
 
@@ -60,6 +68,7 @@ struct Deviation {
   Blame scores;                              ///< Of a ranking: its error, beside their spread.
   bool is_trained_on = false;                ///< A differentiated op depends on its picks.
   bool is_evaluation = false;                ///< Such outputs count in a run that trains too.
+  bool ranks_data = false;                   ///< No network has made its scores.
   bool is_in_module = false;                 ///< Outside one, inference only decodes its outputs.
 };
 

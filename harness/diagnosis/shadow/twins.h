@@ -32,7 +32,8 @@ struct Twin {
   bool is_constant = false;
   bool rounds_to_fp16 = false;  ///< Such a rounding lies behind it.
   bool casts_parameter = false;
-  bool is_from_setup = false;  ///< It was made ahead of the first forward pass.
+  bool is_new_gradient = false;  ///< A backward pass has made it, and it is yet to be measured.
+  bool is_from_setup = false;    ///< It was made ahead of the first forward pass.
   /// For a frozen tensor that this step has written: its values from before.
   at::Tensor at_first;
 };

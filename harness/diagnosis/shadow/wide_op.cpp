@@ -1,8 +1,11 @@
 #include "harness/diagnosis/shadow/wide_op.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 #include <algorithm>
+#include <limits>
+#include <ranges>
 
 #include "harness/diagnosis/shadow/twins.h"
 #include "harness/diagnosis/shadow/wide_attention.h"
@@ -141,8 +144,27 @@ std::optional<Format> WideOp::rounding() const {
   return uses_tf32() ? std::optional(Format::tf32) : std::nullopt;
 }
 
-bool WideOp::is_cast_to_new_tensor() const {
-  return traits_.treatment == Treatment::cast && inputs_.size() == 1 && written_ == 0;
+bool WideOp::is_eps_of_bf16(std::size_t index) const {
+  const std::string& name = op_.schema().arguments()[index].name();
+  if (name != "eps" && (traits_.role != Role::add || name != "other") &&
+      (traits_.role != Role::clamp || name != "min")) {
+    return false;
+  }
+  const double eps = std::numeric_limits<at::BFloat16>::epsilon();
+  const c10::IValue& value = op_.arguments()[index];
+  if (!value.isTensor()) return value.isDouble() && value.toDouble() == eps;
+  const at::Tensor& number = value.toTensor();
+  return number.defined() && number.unsafeGetTensorImpl()->is_wrapped_number() &&
+         number.scalar_type() == at::kDouble && *number.const_data_ptr<double>() == eps;
+}
+
+bool WideOp::takes_eps_of_bf16() const {
+  return std::ranges::any_of(std::views::iota(std::size_t{0}, op_.arguments().size()),
+                             [&](std::size_t index) { return is_eps_of_bf16(index); });
+}
+
+bool WideOp::builds_graph() const {
+  return at::GradMode::is_enabled() && std::ranges::any_of(inputs_, &at::Tensor::requires_grad);
 }
 
 bool WideOp::leaves_gpu() const {
@@ -244,6 +266,9 @@ torch::jit::Stack WideOp::wide_arguments(
     if (formal.name().ends_with("dtype")) {
       if (stack[i].isInt() ? is_narrow_type(stack[i].toScalarType()) : by_default)
         stack[i] = at::kFloat;
+    } else if (is_eps_of_bf16(i)) {
+      constexpr double eps = std::numeric_limits<float>::epsilon();
+      stack[i] = stack[i].isTensor() ? c10::IValue(at::full({}, eps, at::kFloat)) : eps;
     } else if (formal.name() == "half_to_float") {
       stack[i] = false;
     } else {

@@ -43,7 +43,13 @@ class WideOp {
   /// The format that it rounds to, if that is coarser than fp32. Ahead of the op, it only knows of
   /// what is written in place.
   [[nodiscard]] std::optional<Format> rounding() const;
-  [[nodiscard]] bool is_cast_to_new_tensor() const;
+  [[nodiscard]] bool is_cast() const {
+    return traits_.treatment == Treatment::cast && inputs_.size() == 1;
+  }
+  [[nodiscard]] bool is_cast_to_new_tensor() const { return is_cast() && written_ == 0; }
+  /// Whether its eps or lower bound is `torch.finfo(torch.bfloat16).eps`. `run` takes fp32's.
+  [[nodiscard]] bool takes_eps_of_bf16() const;
+  [[nodiscard]] bool builds_graph() const;
   /// A copy to the host leaves the computation, and its twin would have to wait for the GPU.
   [[nodiscard]] bool leaves_gpu() const;
 
@@ -59,6 +65,7 @@ class WideOp {
  private:
   [[nodiscard]] const c10::IValue& argument(std::string_view name) const;
   [[nodiscard]] bool reads(std::size_t index) const;
+  [[nodiscard]] bool is_eps_of_bf16(std::size_t index) const;
   [[nodiscard]] bool uses_tf32() const;
   [[nodiscard]] bool multiplies_by_large_weight() const;
   [[nodiscard]] bool has_default_dtype() const;

@@ -13,6 +13,7 @@ namespace {
 FindingKind kind_of_damage(Subject subject, const Share& share, const CodePlaces& places) {
   if (subject == Subject::drift || subject == Subject::step_sizes)
     return FindingKind::rounding_error;
+  if (places[share.place].takes_eps_of_bf16) return FindingKind::rounding_error;
   const Origin& origin = places.origin(share.origin);
   if (origin.loss == DigitLoss::disagreement) return FindingKind::disagreement;
   if (subject == Subject::variation || subject == Subject::buckets ||
@@ -51,6 +52,13 @@ std::string_view magnifier_in_words(Role role) {
   if (role == Role::softmax) return "softmax";
   if (role == Role::spread) return "variance";
   return is_addition(role) || role == Role::residual_loss ? "difference" : "value";
+}
+
+std::string deed_in_words(const CodePlace& place) {
+  if (place.takes_eps_of_bf16) return "bf16's own eps";
+  return fmt::format("{} in {}",
+                     place.reads_stored_rounding ? "storing what this line reads" : "computing",
+                     name_of(place.format));
 }
 
 std::string consequence_of(Subject subject, const Share& share, const CodePlaces& places) {
@@ -115,10 +123,8 @@ Finding finding_at(const Share* first, Subject subject, std::span<const Share> s
           .cause = cause_of(kind),
           .site = place.site,
           .size = std::min(effect.error, 1.0),
-          .text = fmt::format(
-              "{} in {} moves values of typical size {:.4g} by about {:.2g}{}",
-              place.reads_stored_rounding ? "storing what this line reads" : "computing",
-              name_of(place.format), place.size, place.own_error, consequence),
+          .text = fmt::format("{} moves values of typical size {:.4g} by about {:.2g}{}",
+                              deed_in_words(place), place.size, place.own_error, consequence),
           .effect = std::move(effect)};
 }
 

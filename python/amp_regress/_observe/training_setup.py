@@ -60,6 +60,7 @@ class TrainingSetup:
     def note_products(self, watch: diagnosis.Watch) -> None:
         """A module may cast on the way in and out, so that only its ops show a 16-bit dtype."""
         self.uses_fp8 |= watch.has_fp8_products()
+        self.allows_tf32 |= not self.called_model and allows_tf32(in_convolutions=False)
         for dtype, name in NARROW_NAMES.items():
             if name == watch.narrow_dtype() and self.autocast_dtype is None:
                 self.cast_dtype = dtype

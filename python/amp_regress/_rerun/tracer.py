@@ -178,7 +178,7 @@ class _WeightChanges:
         return bool(changed)
 
     def _has_changed(self, parameter: torch.Tensor) -> bool:
-        if not parameter.requires_grad:
+        if not parameter.requires_grad and parameter.grad is None:  # Master weights need none.
             return False
         before = self._digests.get(id(parameter))
         now = self._digests[id(parameter)] = checks.digest_of({"": values_of(parameter)})

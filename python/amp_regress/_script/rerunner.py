@@ -142,7 +142,8 @@ def _under_its_own_name(copy: Path, name: str) -> Path:
     text = copy.read_bytes().decode()
     copy.write_bytes(re.sub(r"BASH_SOURCE(\[0\])?", "0", text).encode())
     shebang = text.partition("\n")[0] if text.startswith("#!") else ""
-    command = shlex.join(["-c", f". {shlex.quote(str(copy))}", name])
+    flags = re.findall(r"sh\s+(-\w.*)", shebang)
+    command = shlex.join([*"".join(flags).split(), "-c", f". {shlex.quote(str(copy))}", name])
     starter = Path(shutil.copy(copy, copy.with_name(f"start_{copy.name}")))
     starter.write_text(f'{shebang}\nexec "$(readlink /proc/$$/exe)" {command} "$@"\n')
     return starter

@@ -142,6 +142,15 @@ def test_a_patched_shell_script_finds_its_own_folder(project, shell, name):
     assert '+"$1" train.py --dtype bfloat16' in fix["patch"]
 
 
+def test_a_patched_shell_script_keeps_the_flags_of_its_shebang(project):
+    flagged = CONFIGURED.replace('yaml.safe_load(open(sys.argv[1]))["dtype"]', "sys.argv[2]")
+    project.write("train.py", flagged)
+    script = '#!/bin/bash -e\n[[ $- == *e* ]] || exit 3\n"$1" train.py --dtype float16\n'
+    project.write("run.sh", script).chmod(0o755)
+    fixes = project.check(f"--explain ./run.sh {sys.executable}", 1).answer["fixes"]
+    assert any('+"$1" train.py --dtype bfloat16' in (each["patch"] or "") for each in fixes)
+
+
 def test_a_configuration_that_only_another_one_names_is_patched_too(project):
     included = (
         "open(os.path.join(os.path.dirname(sys.argv[1]), open(sys.argv[1]).read().split()[1]))"

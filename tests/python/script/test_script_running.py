@@ -6,6 +6,8 @@ import re
 import signal
 import subprocess
 import sys
+import uuid
+from pathlib import Path
 
 import pytest
 from scripts import HEAD, TRAINING, line_of
@@ -145,3 +147,47 @@ def test_a_list_of_gpus_gets_a_row_for_each(project):
     assert first.split()[:5] == ["emulated", "gtx1660", "nonfinite_loss", "at", "train.py:6"]
     assert second.split() == ["emulated", "a100", "healthy"]
     assert all((result.out / gpu / "report.html").exists() for gpu in ("gtx1660", "a100"))
+
+
+def test_master_weights_that_need_no_gradient_have_not_stalled(project):
+    project.write(
+        "masters.py",
+        """
+        import torch
+        model = torch.nn.Linear(8, 1, bias=False).cuda().bfloat16()
+        master = model.weight.detach().float()
+        optimizer = torch.optim.SGD([master], 0.1)
+        for x in torch.randn(6, 16, 8).cuda().bfloat16():
+            model.zero_grad()
+            model(x).float().square().mean().backward()
+            master.grad = model.weight.grad.float()
+            optimizer.step()
+            model.weight.data.copy_(master)
+        """,
+    )
+    assert project.run("masters.py", 0).answer["outcome"] == "healthy"
+
+
+def test_a_gap_beside_a_finding_is_said_once(project):
+    project.write(
+        "host.py",
+        """
+        import torch
+        model = torch.nn.Linear(8, 1).bfloat16()
+        optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+        for x in torch.randn(3, 16, 8).bfloat16():
+            model(x).sum().backward()
+            optimizer.step()
+        """,
+    )
+    assert project.run("host.py", 1).stderr.count("computed on the CPU") == 1
+
+
+def test_a_stale_file_that_openmp_removes_is_not_the_users(project):
+    stale = Path(f"/dev/shm/__KMP_REGISTERED_LIB_{uuid.uuid4().hex}")
+    stale.touch()
+    project.write("tidy.py", f"import os; os.unlink({str(stale)!r})")
+    try:
+        assert "KMP" not in project.run("tidy.py", 2).stderr
+    finally:
+        stale.unlink()

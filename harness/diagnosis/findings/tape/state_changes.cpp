@@ -103,7 +103,7 @@ ValuePairs kept_differences(const Tape& tape) {
   return pairs;
 }
 
-std::set<const TapeOp*> compensated_ops(const Tape& tape, const std::vector<Link>& links,
+std::set<const TapeOp*> compensated_ops(const std::vector<Link>& links,
                                         const ValuePairs& differences) {
   std::set<const TapeOp*> ops;
   for (auto from = links.begin(); from != links.end(); ++from) {
@@ -114,9 +114,6 @@ std::set<const TapeOp*> compensated_ops(const Tape& tape, const std::vector<Link
       });
       for (auto link = from; to != links.end() && link <= to; ++link) ops.insert(link->op);
     }
-    // fp32 master weights hold the remainder too.
-    const bool is_cast = from->op->role == Role::copy && !is_16_bit(from->base->format);
-    if (is_cast && is_final(tape.values[from->base->value])) ops.insert(from->op);
   }
   return ops;
 }
@@ -194,7 +191,7 @@ std::vector<StateChange> changes_along(const std::vector<Link>& links, const Tap
                                        const ValuePairs& differences,
                                        const std::vector<bool>& is_noisy) {
   std::vector<StateChange> changes;
-  const std::set<const TapeOp*> compensated = compensated_ops(tape, links, differences);
+  const std::set<const TapeOp*> compensated = compensated_ops(links, differences);
   const TapeOperand* before = links[0].base;
   for (const Link& link : links) {
     const TapeOp& op = *link.op;
@@ -204,7 +201,10 @@ std::vector<StateChange> changes_along(const std::vector<Link>& links, const Tap
         (op.role == Role::copy && before == link.base)) {
       continue;
     }
-    StateChange change{.op = &op, .decay = decay_of(link)};
+    StateChange change{
+        .op = &op,
+        .keeps_source = op.role == Role::copy && is_final(tape.values[link.base->value]),
+        .decay = decay_of(link)};
     for (std::size_t i = 0; i < op.result.sample.size(); ++i) {
       change.add(before->at(i), op.exact_at(i), op.result.at(i));
     }
@@ -221,6 +221,7 @@ void StateChange::add(double before, double exact, double after) {
   const double size = std::abs(exact - before);
   if (!std::isfinite(size) || size <= 0x1p-24 * std::abs(before)) return;
   wanted += size;
+  ++count;
   if (after != before) return;
   lost += size;
   largest_lost = std::max(largest_lost, size);

@@ -14,6 +14,9 @@ struct StateChange {
   double wanted = 0;
   double lost = 0;
   double largest_lost = 0;
+  double count = 0;  ///< Of the exact changes that are not 0.
+  /// Its fp32 source is kept. That is how master weights begin, but they begin only once.
+  bool keeps_source = false;
   std::optional<double> decay;  ///< The factor, where the op only multiplies the state by one.
 
   /// Adds one place of the sample.

@@ -90,7 +90,7 @@ class FollowedThread(Listener):
         is_main = threading.current_thread() is threading.main_thread()
         has_fault = is_main and self._run.watch.first_fault() is not None
         is_foiled = self._replay is not None and self._replay.mismatch is not None
-        return self._has_begun or is_foiled or self._run.watch.multiply_adds() > 0 or has_fault
+        return self._has_begun or is_foiled or has_fault or self._run.has_arithmetic
 
     @property
     def is_inside_a_step(self) -> bool:

@@ -111,6 +111,13 @@ class ScriptRun(Listener):
         return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
     @property
+    def has_arithmetic(self) -> bool:
+        """Without a model, that takes a matrix product, or a result that depends on a rounding."""
+        if self.watch.multiply_adds():
+            return True
+        return not self.steps.optimizers and self.watch.measured().output_error is not None
+
+    @property
     def unemulated_ops(self) -> list[str]:
         return self._emulation.unemulated_ops if self._emulation else []
 
@@ -178,6 +185,6 @@ class ScriptRun(Listener):
         elif is_cut_short and steps.optimizers and steps.count == 0:
             pass  # It failed in the forward pass of its first step.
         elif steps.has_begun or (
-            not steps.count and (self.watch.multiply_adds() or self.watch.first_fault())
+            not steps.count and (self.has_arithmetic or self.watch.first_fault())
         ):
             steps.end()

@@ -24,6 +24,7 @@ from amp_regress._script.processes.handover import (
 )
 from amp_regress._script.processes.keeper import fork_and_keep
 from amp_regress._script.processes.tree import ProcessTree
+from amp_regress._script.sandbox.tree import OPENMP_MARK, SHARED_MEMORY
 
 _ABOVE_THE_COMMANDS_DESCRIPTORS = 512
 
@@ -104,7 +105,7 @@ def _import(imports: Sequence[str], profile: str | None) -> None:
 
 def _unregister_openmp() -> None:
     """LLVM's OpenMP makes this file in each process, and one that is killed would leave it."""
-    for file in Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{os.getpid()}_*"):
+    for file in SHARED_MEMORY.glob(f"{OPENMP_MARK}{os.getpid()}_*"):
         file.unlink(missing_ok=True)
 
 

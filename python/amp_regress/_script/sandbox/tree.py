@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SHARED_MEMORY = Path("/dev/shm")
+OPENMP_MARK = "__KMP_REGISTERED_LIB_"
+"""LLVM's OpenMP makes such a file in each process, and removes a stale one with its number."""
 
 _PLACEHOLDER_MARK = "/.//././/."
 _UNLISTED_MARK = ".amp_regress_unlisted"
@@ -27,9 +29,10 @@ class Trees:
 
     def removed(self, candidates: list[Path]) -> list[Path]:
         """Those that are still gone. A folder stands for all that it held."""
+        theirs = (x for x in candidates if not x.name.startswith(OPENMP_MARK))
         gone = {
             path
-            for path in candidates
+            for path in theirs
             if "__pycache__" not in path.parts and not os.path.lexists(self._slot_of(path))
         }
         return sorted(path for path in gone if gone.isdisjoint(path.parents))

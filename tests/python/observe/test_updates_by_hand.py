@@ -1,0 +1,73 @@
+"""Updates of 16-bit weights that a loop works out itself."""
+
+import pytest
+import torch
+from reported_loops import BF16, classes
+from torch import nn
+from torch.nn import functional
+
+import amp_regress
+
+
+@pytest.fixture(autouse=True)
+def _on_an_a100():
+    torch.manual_seed(0)
+    with amp_regress.emulate("a100"):
+        yield
+
+
+class ByHand(torch.optim.Optimizer):
+    def __init__(self, parameters, update):
+        super().__init__(parameters, {})
+        self.update = update
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.update(weight, self.state[weight])
+
+
+def kinds_found(model, optimizer, logits_of=lambda x: x):
+    with amp_regress.watch(model) as watch:
+        for x, y in classes(6):
+            optimizer.zero_grad()
+            functional.cross_entropy(logits_of(model(x.to(BF16))).float(), y).backward()
+            optimizer.step()
+    return [each.kind for each in watch.findings]
+
+
+def keeps_a_copy(weight, state):
+    state["wide"] = weight.float() - 1e-5 * weight.grad.sign()
+    weight.copy_(state["wide"])
+
+
+def keeps_master_weights(weight, state):
+    state["wide"] = state.get("wide", weight).float() - 1e-5 * weight.grad.sign()
+    weight.copy_(state["wide"])
+
+
+def probes_and_returns(weight, state):
+    direction = weight.grad.sign()
+    weight.add_(direction, alpha=1e-2)
+    weight.sub_(direction, alpha=1e-2)
+    weight.sub_(direction, alpha=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("update", "expected"),
+    [
+        (keeps_a_copy, ["lost_updates"]),
+        (keeps_master_weights, []),
+        (probes_and_returns, ["lost_updates"]),
+    ],
+)
+def test_only_master_weights_make_a_lost_update_good(update, expected):
+    model = nn.Linear(16, 4).cuda().to(BF16)
+    assert kinds_found(model, ByHand(model.parameters(), update)) == expected
+
+
+def test_a_bias_that_the_softmax_ignores_loses_only_noise():
+    model = nn.Linear(16, 4, bias=False).cuda().to(BF16)
+    model.shift = nn.Parameter(torch.ones(1, dtype=BF16))
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    assert not kinds_found(model, optimizer, lambda logits: logits + model.shift)
