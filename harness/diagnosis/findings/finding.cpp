@@ -56,6 +56,8 @@ std::string_view advice_on(const Finding& finding) {
       return "Unscale once, and give scaler.unscale_ and scaler.step the same optimiser.";
     case Cause::changed_while_scaled:
       return "Call scaler.unscale_(optimizer) ahead of the clipping.";
+    case Cause::gradients_not_cleared:
+      return "Call optimizer.zero_grad() in every step, also after a skipped one.";
     case Cause::fp8_stale_scale:
       return "Take the fp8 scale from the tensor that is being cast, or keep this layer in bf16.";
     case Cause::fp8_fast_accumulation:

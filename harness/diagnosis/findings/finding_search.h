@@ -9,6 +9,7 @@
 #include "harness/diagnosis/findings/early_clipping.h"
 #include "harness/diagnosis/findings/fp8/fp8_search.h"
 #include "harness/diagnosis/findings/gradient_underflow.h"
+#include "harness/diagnosis/findings/kept_overflows.h"
 #include "harness/diagnosis/findings/opaque_updates.h"
 #include "harness/diagnosis/findings/tally.h"
 #include "harness/diagnosis/findings/tape/tape_writer.h"
@@ -31,6 +32,7 @@ class FindingSearch {
   /// Once the op's ranges are known, which on a GPU may be at the end of the step.
   void note_values(const ObservedOp& op, const ScalerTracker& scaler) {
     clipping_.note(op, sites_, scaler, tally_);
+    kept_overflows_.note(op, sites_, tally_);
   }
 
   /// Call after `judge_readings`, and before the readings are cleared.
@@ -65,6 +67,7 @@ class FindingSearch {
   Shadow shadow_;
   GradientUnderflow underflow_;
   EarlyClipping clipping_;
+  KeptOverflows kept_overflows_;
   OpaqueUpdates opaque_updates_;
   Tally tally_;
   bool writes_ = true;

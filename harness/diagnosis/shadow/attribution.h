@@ -9,9 +9,6 @@
 
 namespace amp_regress {
 
-/// An input's, which is filled in once its measurements have been read.
-using Source = std::shared_ptr<const Blame>;
-
 struct Attribution {
   std::shared_ptr<const std::vector<Source>> sources;
   Source rest;         ///< Of the part of the storage that was not written.

@@ -6,6 +6,7 @@
 
 #include <compare>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <span>
@@ -109,5 +110,8 @@ struct Blame {
   void note_gain(int place, double gain);
   [[nodiscard]] double relative_error() const;
 };
+
+/// A tensor's, which is filled in once its measurements have been read.
+using Source = std::shared_ptr<const Blame>;
 
 }  // namespace amp_regress

@@ -169,7 +169,8 @@ Source Follower::measure(const at::Tensor& real, const at::Tensor& exact, Attrib
   return blame;
 }
 
-void Follower::follow(WideOp& op, const ObservedOp& observed, WeightUse use) {
+std::shared_ptr<const std::vector<Source>> Follower::follow(WideOp& op, const ObservedOp& observed,
+                                                            WeightUse use) {
   const int place = places_.place_of(observed, op.traits().role);
   places_[place].takes_eps_of_bf16 = op.takes_eps_of_bf16();
   const std::optional<Format> format =
@@ -222,6 +223,7 @@ void Follower::follow(WideOp& op, const ObservedOp& observed, WeightUse use) {
                      ? sources->at(0)
                      : measure(real, counterpart_of(op, i, local), result);
   }
+  return sources;
 }
 
 }  // namespace amp_regress

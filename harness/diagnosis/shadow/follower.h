@@ -27,8 +27,9 @@ class Follower {
 
   [[nodiscard]] bool reads_twin(const WideOp& op) const;
 
-  /// Throws where the op cannot be run in fp32.
-  void follow(WideOp& op, const ObservedOp& observed, WeightUse use = WeightUse::none);
+  /// Returns its inputs' blames. Throws where the op cannot be run in fp32.
+  std::shared_ptr<const std::vector<Source>> follow(WideOp& op, const ObservedOp& observed,
+                                                    WeightUse use = WeightUse::none);
 
   /// For a buffer that was rounded before the watch began. Its digits are gone, so its twin is one
   /// of the tensors that it could have been, and `reader` takes the blame. Returns its place.

@@ -37,7 +37,10 @@ Gauges::Gaps Gauges::gaps_of(const at::Tensor& real, Masks masks) {
 }
 
 Deviation& Gauges::enter(Subject subject, int number, const Gaps& gaps, double weight) {
-  Deviation& deviation = ledger_.at(subject, number);
+  return add(ledger_.at(subject, number), gaps, weight);
+}
+
+Deviation& Gauges::add(Deviation& deviation, const Gaps& gaps, double weight) {
   const double error = weight * gaps.of_version[0]->error();
   if (gaps.blame) deviation.blame.add_shares(*gaps.blame, error);
   deviation.blame.error += error;
@@ -93,19 +96,19 @@ void Gauges::measure_variation(const at::Tensor& output, int number, double most
   });
 }
 
-void Gauges::measure_result(Subject subject, const at::Tensor& result, int place) {
-  meter_.then(
-      [this, gaps = gaps_of(result, Masks::leave_out), subject, place, weight = count_of(result)] {
-        // A script that measures its own rounding error takes a difference that is 0 in fp32.
-        const Gap& gap = *gaps.of_version[0];
-        if (gap.roots[1] <= thresholds::same_in_fp32 * gap.roots[0]) return;
-        // A loop's error grows, so its worst call counts. A few values may be far off by chance.
-        if (Deviation& so_far = ledger_.at(subject, place); weight >= thresholds::fewest_choices) {
-          if (gap.error() * so_far.blame.size < so_far.blame.error * gap.size()) return;
-          so_far = {};
-        }
-        enter(subject, place, gaps, weight);
-      });
+void Gauges::measure_result(const at::Tensor& result, std::vector<Source> inputs, int place,
+                            Stage stage) {
+  // A mean for the log may hide what is wrong with the values behind it.
+  if (count_of(result) < thresholds::fewest_choices) inputs.clear();
+  meter_.then([this, gaps = gaps_of(result, Masks::leave_out), inputs = std::move(inputs), place,
+               stage, weight = count_of(result)] {
+    // A script that measures its own rounding error takes a difference that is 0 in fp32.
+    const Gap& gap = *gaps.of_version[0];
+    if (gap.roots[1] <= thresholds::same_in_fp32 * gap.roots[0]) return;
+    const Subject subject = stage == Stage::setting_up ? Subject::bare_results : Subject::results;
+    Deviation& deviation = ledger_.result_at(subject, place, gaps.blame, inputs);
+    add(deviation, gaps, weight).is_evaluation = stage == Stage::training;
+  });
 }
 
 void Gauges::measure_margin(const at::Tensor& side, const at::Tensor& difference, int place) {
@@ -125,12 +128,13 @@ void Gauges::measure_ratio(const at::Tensor& ratio, int place, const CodePlaces&
       });
 }
 
-void Gauges::measure_integers(const at::Tensor& values, int place) {
+void Gauges::measure_integers(const at::Tensor& values, int place, bool are_positions) {
   constexpr double largest_index = 1 << 20;  // Beyond it, integers are numbers in fixed point.
   const at::Tensor twin = twins_.version_of(values, 0);
   at::Tensor counts = twin.abs() < largest_index;
   // A network's pixels or samples are uncertain by more than a unit, unlike an index of its codes.
-  if (twins_.find(values)->follows_product) counts &= (twin - twin.round()).abs() < 1e-3;
+  if (twins_.find(values)->follows_product && !are_positions)
+    counts &= (twin - twin.round()).abs() < 1e-3;
   const Gaps gaps = gaps_of(values, [&](const at::Tensor& ours, const at::Tensor& exact) {
     return meter_.share_of(((ours - exact).abs() > 0.5) & counts);
   });

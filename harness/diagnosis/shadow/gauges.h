@@ -21,14 +21,14 @@ class Gauges {
   /// For what the code after a model takes out of 16 bits, such as a forecast in its own units.
   void measure_level(const at::Tensor& result, int place);
 
-  /// For an op outside any model, in a run that does not train.
-  void measure_result(Subject subject, const at::Tensor& result, int place);
+  /// For an op outside any model, in inference or in an evaluation.
+  void measure_result(const at::Tensor& result, std::vector<Source> inputs, int place, Stage stage);
   /// For a difference of two evaluations, such as a policy's and its reference's.
   void measure_margin(const at::Tensor& side, const at::Tensor& difference, int place);
   /// For an op that may turn out to set two evaluations of one thing against each other.
   void measure_ratio(const at::Tensor& ratio, int place, const CodePlaces& places);
   /// Counts the values that are nearer to another integer than their twins are.
-  void measure_integers(const at::Tensor& values, int place);
+  void measure_integers(const at::Tensor& values, int place, bool are_positions = false);
   /// For a cast of a model's input. A year or a latitude tells examples apart by its last digits.
   void measure_features(const at::Tensor& cast, int place, bool is_assumed = false);
 
@@ -62,6 +62,7 @@ class Gauges {
   void measure_variation(const at::Tensor& output, int number, double most_error);
   /// Inside a callback of the meter.
   Deviation& enter(Subject subject, int number, const Gaps& gaps, double weight);
+  static Deviation& add(Deviation& deviation, const Gaps& gaps, double weight);
 
   Ledger& ledger_;
   Twins& twins_;

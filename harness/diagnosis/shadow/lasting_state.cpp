@@ -97,7 +97,10 @@ bool Shadow::Run::writes_loaded_state(const WideOp& op) {
 // An optimiser's own roundings are the business of lost_updates. Only what comes from the forward
 // pass is followed here, as far as a gradient that it changes, and a state that was cast.
 void Shadow::Run::follow_update(const ObservedOp& observed, WideOp& op) {
-  if (op.written() == 0 || writes_loaded_state(op)) return follower_.follow(op, observed);
+  if (op.written() == 0 || writes_loaded_state(op)) {
+    follower_.follow(op, observed);
+    return;
+  }
   const at::Tensor& target = op.results()[0];
   const bool is_gradient = std::ranges::any_of(step_.parameters, [&](const WeakTensor& weak) {
     const at::Tensor parameter(weak.lock());

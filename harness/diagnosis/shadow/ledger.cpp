@@ -158,9 +158,17 @@ void Ledger::note_help(Subject subject, const Deviation& deviation) {
   }
 }
 
+Deviation& Ledger::result_at(Subject subject, int place, const Source& blame,
+                             std::span<const Source> inputs) {
+  for (const Source& input : inputs) results_.erase(input);
+  return (results_[blame] = {{subject, place}, {}}).second;
+}
+
 void Ledger::end_step(Stage stage, bool is_partial) {
   trains_ = stage == Stage::training;
   std::map<Key, Deviation> step = std::exchange(step_, {});
+  for (const auto& [blame, result] : std::exchange(results_, {}))
+    step[result.first].add(result.second);
   if (auto others = step.extract({Subject::other_gradients, 0})) {
     step.try_emplace({Subject::gradients, 0}, std::move(others.mapped()));
   }

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -27,6 +28,13 @@ class Ledger {
 
   /// `number` tells the places, modules or outputs of a subject apart.
   Deviation& at(Subject subject, int number = 0) { return step_[{subject, number}]; }
+
+  /// For the result of an op outside any model, which `blame` belongs to. It takes the place of
+  /// `inputs`: only what the code ends up with is judged, and not a small term on the way.
+  Deviation& result_at(Subject subject, int place, const Source& blame,
+                       std::span<const Source> inputs);
+  /// In a step that trains, they only lead up to the loss, or go to the log.
+  void forget_results() { results_.clear(); }
 
   /// A step that the shadow joined late has too small an error, and only counts if that does harm.
   void end_step(Stage stage, bool is_partial);
@@ -77,6 +85,7 @@ class Ledger {
   bool trains_ = false;
   bool has_untested_ = false;
   std::map<Key, Deviation> step_;
+  std::map<Source, std::pair<Key, Deviation>> results_;
   std::map<Key, History> histories_;
   /// For each version from 1 on, with the identity of its pattern finding if it has one.
   std::vector<std::pair<std::string, Suspect>> suspects_;

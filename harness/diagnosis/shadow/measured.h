@@ -22,7 +22,7 @@ struct ModuleOutput {
 /// Errors are relative, in the L2 norm, over all the steps that had a shadow.
 struct Measured {
   std::optional<double> gradient_error;  ///< Empty without a gradient that depends on a rounding.
-  std::optional<double> output_error;    ///< Only for a run that does not train.
+  std::optional<double> output_error;    ///< Only where there is no gradient_error.
   std::string format;                    ///< The coarsest that was rounded to, such as "bf16".
   bool is_ordinary = true;               ///< For that format.
   std::vector<ModuleError> modules;      ///< Worst first.

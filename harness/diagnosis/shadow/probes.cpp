@@ -20,6 +20,16 @@ bool makes_integers(const WideOp& op) {
           at::isIntegralType(op.results().at(0).scalar_type(), /*includeBool=*/false));
 }
 
+// As in `indices + offsets`, whose result has the offsets' 16 bits.
+bool shifts_integers(const ObservedOp& observed, const WideOp& op) {
+  const auto is_integer_tensor = [](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined() && value.toTensor().dim() > 0 &&
+           at::isIntegralType(value.toTensor().scalar_type(), /*includeBool=*/false);
+  };
+  return is_addition(op.traits().role) && op.rounding() &&
+         std::ranges::any_of(observed.arguments(), is_integer_tensor);
+}
+
 }  // namespace
 
 void Probes::note_exact(const WideOp& op) {
@@ -74,7 +84,8 @@ bool Probes::subtracts_evaluations(const WideOp& op) {
          !op.inputs()[0].is_alias_of(op.inputs()[1]);
 }
 
-void Probes::gauge_result(const ObservedOp& observed, const WideOp& op, Stage stage) {
+void Probes::gauge_result(const ObservedOp& observed, const WideOp& op,
+                          const std::vector<Source>& inputs, Stage stage) {
   const at::Tensor& result = op.results()[0];
   const Role role = op.traits().role;
   const auto place = [&] { return places_.place_of(observed, role); };
@@ -84,10 +95,11 @@ void Probes::gauge_result(const ObservedOp& observed, const WideOp& op, Stage st
       places_[place()].shows_disagreement.value_or(true)) {
     gauges_.measure_ratio(result, place(), places_);
   }
-  const bool computes = op.traits().treatment == Treatment::compute;
-  if (stage != Stage::training && !sites_.is_in_module() && computes && !op.builds_graph()) {
-    gauges_.measure_result(stage == Stage::inference ? Subject::results : Subject::bare_results,
-                           result, place());
+  if (shifts_integers(observed, op))
+    gauges_.measure_integers(result, place(), /*are_positions=*/true);
+  const bool may_evaluate = stage != Stage::training || !at::GradMode::is_enabled();
+  if (may_evaluate && !sites_.is_in_module() && !op.builds_graph()) {
+    gauges_.measure_result(result, inputs, place(), stage);
   }
 }
 

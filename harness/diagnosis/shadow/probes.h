@@ -17,8 +17,9 @@ class Probes {
   /// For an op that reads a twin.
   void gauge_inputs(const ObservedOp& observed, WideOp& op, Stage stage);
 
-  /// For a forward op whose result has got its twin.
-  void gauge_result(const ObservedOp& observed, const WideOp& op, Stage stage);
+  /// For a forward op whose result has got its twin. `inputs` are as the op found them.
+  void gauge_result(const ObservedOp& observed, const WideOp& op, const std::vector<Source>& inputs,
+                    Stage stage);
 
  private:
   [[nodiscard]] bool casts_data(const WideOp& op);

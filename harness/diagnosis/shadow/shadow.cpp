@@ -170,7 +170,7 @@ Measured Shadow::measured() const {
   Measured measured{.gradient_error = ledger.error_of(Subject::gradients),
                     .format = std::string(amp_regress::name_of(format)),
                     .worst_rounding = ledger.worst_rounding()};
-  if (!run.trains_) {
+  if (!run.trains_ || !measured.gradient_error) {
     measured.output_error = run.is_setting_up_ ? ledger.largest_error_of(Subject::bare_results)
                                                : ledger.error_of(Subject::outputs);
   }

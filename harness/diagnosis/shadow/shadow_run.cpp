@@ -231,7 +231,7 @@ void Shadow::Run::follow_pass(const ObservedOp& observed, WideOp& op) {
     if (op.results()[0].numel() > largest_lasting_twin) return forget_written(op);
   }
   const WeightUse use = use_of_weights(op);
-  follower_.follow(op, observed, use);
+  const auto inputs = follower_.follow(op, observed, use);
   Twin* const twin = twins_.find(op.results()[0]);
   if (twin == nullptr) return;
   // A checkpoint is loaded in place.
@@ -240,10 +240,11 @@ void Shadow::Run::follow_pass(const ObservedOp& observed, WideOp& op) {
   twin->casts_parameter = use == WeightUse::cast && is_parameter(op.inputs()[0]);
   if (sites_.phase() != Phase::forward || use == WeightUse::cast) return;
   if (sites_.is_in_module()) depth_.note(sites_.module(), twin->blame);
-  probes_.gauge_result(observed, op, stage());
+  probes_.gauge_result(observed, op, *inputs, stage());
 }
 
 void Shadow::Run::note(const ObservedOp& observed, WideOp& op, double loss_scale) {
+  if (sites_.phase() == Phase::backward) meter_.then([this] { ledger_.forget_results(); });
   if (takes_gradient(op, loss_scale) || observed.is_view()) return;
   if (sites_.phase() != Phase::backward) leave_backward_pass();
   if (torch::autograd::get_current_node() == nullptr) {

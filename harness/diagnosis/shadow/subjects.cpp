@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "harness/trace/finding_thresholds.h"
 
@@ -89,6 +90,14 @@ const SubjectRule& rule_of(Subject subject) {
       {"the signs and masks that follow", choices, always, never, never, harmful_comparison_error},
   });
   return rules.at(static_cast<std::size_t>(subject));
+}
+
+void Deviation::add(const Deviation& other) {
+  blame.add_shares(other.blame, other.blame.error);
+  blame.error += other.blame.error;
+  blame.size += other.blame.size;
+  std::ranges::transform(left, other.left, left.begin(), std::plus{});
+  is_evaluation = other.is_evaluation;
 }
 
 double relative_error_in(Subject subject, double error, double size) {

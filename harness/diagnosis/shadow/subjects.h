@@ -70,6 +70,9 @@ struct Deviation {
   bool is_evaluation = false;                ///< Such outputs count in a run that trains too.
   bool ranks_data = false;                   ///< No network has made its scores.
   bool is_in_module = false;                 ///< Outside one, inference only decodes its outputs.
+
+  /// For another call of the same op.
+  void add(const Deviation& other);
 };
 
 double relative_error_in(Subject subject, double error, double size);

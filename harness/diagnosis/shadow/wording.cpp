@@ -75,7 +75,7 @@ std::string consequence_of(Subject subject, const Share& share, const CodePlaces
     return ": a copy of the model is subtracted from these, and the difference is smaller than "
            "that";
   }
-  if (subject == Subject::integers) return ": these values are then turned into integers";
+  if (subject == Subject::integers) return ": these values stand for integers";
   if (subject == Subject::feature) return ": one column of this input varies by little more";
   if (const Origin& origin = places.origin(share.origin); origin.loss != DigitLoss::none) {
     const CodePlace& use = places[origin.lost_at];

@@ -164,11 +164,12 @@ void widen_pointwise(const OpCall& call) {
   if (!is_low_precision(type)) return run_natively(call);
 
   const PlainOps plain;
-  // A kernel reads every tensor in the result's type; only a plain number keeps fp32's precision.
+  // A kernel reads every tensor in the result's type, counts too; only a plain number keeps fp32's
+  // precision.
   torch::jit::Stack arguments = copy_arguments(call);
   for (c10::IValue& argument : arguments) {
     const at::Tensor tensor = tensor_in(argument);
-    if (tensor.defined() && tensor.is_floating_point() &&
+    if (tensor.defined() && tensor.scalar_type() != at::kBool &&
         !tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
       argument = tensor.to(type);
     }

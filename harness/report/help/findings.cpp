@@ -15,11 +15,12 @@ namespace {
 constexpr auto finding_table = std::to_array<HelpEntry>({
     {.name = "lost_gradients",
      .meaning =
-         "Some weights get no gradient, or one that is far too small. There are four ways.\nA "
+         "Some weights get no gradient, or one that is far too small. There are five ways.\nA "
          "weight was cast under `no_grad` and autocast reuses that copy in training, or reuses a "
          "copy after the weight has changed (cause `autocast_cache`). The gradients are divided by "
          "the loss scale twice, by the scaler or by hand (`unscaled_twice`), or are clipped before "
-         "they are unscaled (`changed_while_scaled`). Or {ruinous_flush} of a gradient's magnitude "
+         "they are unscaled (`changed_while_scaled`). An overflow is not cleared after its skipped "
+         "step (`gradients_not_cleared`). Or {ruinous_flush} of a gradient's magnitude "
          "underflows in fp16, at a loss scale below {ample_scale} (`scale_too_low`).",
      .to_confirm = "Compare the named module's gradient norm with that of the same step in fp32.",
      .to_fix = "For the cache, pass `cache_enabled=False` to autocast. Call `scaler.unscale_` "
@@ -33,7 +34,8 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
                 "place, copied back or replaced. Batch norm's statistics count when half of them "
                 "are stuck a tenth of a deviation away. An average that decays and then adds is "
                 "judged by the two together. One that gives its input a weight of {brisk_average} "
-                "or more never counts, because it follows its input to within 8%.",
+                "or more never counts, because it follows its input to within 8%. Nor does a "
+                "weight whose updates are under {negligible} of the step's largest.",
      .to_confirm = "Copy the tensor, take one step, and print `(tensor != copy).float().mean()`.",
      .to_fix = "Keep the tensor in fp32. For weights, that means loading the model in fp32 and "
                "using autocast. Or use an optimiser with stochastic rounding or Kahan summation."},
@@ -81,7 +83,8 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "rounding makes up {lost_digits} of a later value. Layers and residual connections do not "
          "count. It is a finding if such lines make most of an error of {from_lost_digits} in the "
          "gradients or outputs, of {magnified} in one module's gradients, or of {lost_digits} in a "
-         "result after the model, or if they change a ranking's picks. Sums that still equal their "
+         "result outside any model, or if they change a ranking's picks. Sums that still equal "
+         "their "
          "reference's count once they are {margin} nats off.",
      .to_confirm = "Compute the difference from fp32 inputs too, and compare the two.",
      .to_fix = "Compute everything from the first op to the second in fp32, with autocast off."},
@@ -116,7 +119,8 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "scores' error is {score_noise} of their spread. With {broken_choices} wrong it always "
          "counts, also after the model. A frozen tensor counts if writes that cancel in fp32 have "
          "changed it, and a cast of an optimiser's state if it leaves the step sizes {gradients} "
-         "off.\nWith the named lines in fp32, at most {left} of the error may be left, unless the "
+         "off. Where the code takes bf16's `finfo().eps`, the shadow takes fp32's.\nWith the named "
+         "lines in fp32, at most {left} of the error may be left, unless the "
          "gradients are {ruinous} off and no layer is most to blame. Rounding to fp8 is not "
          "blamed.",
      .to_confirm = "Run the named line in fp32, and compare the two runs' results.",
@@ -130,6 +134,7 @@ std::string with_thresholds(std::string_view text) {
   using Named = std::initializer_list<std::pair<const char*, double>>;
   for (const auto& [name, share] : Named{{"ruinous_flush", ruinous_flush},
                                          {"update_loss", harmful_update_loss},
+                                         {"negligible", negligible_update},
                                          {"flushed_count", harmful_flushed_count},
                                          {"flushed_size", harmful_flushed_size},
                                          {"clip", harmful_clip},

@@ -209,3 +209,10 @@ def test_grouped_mm_is_one_emulated_product_for_each_group():
     assert all(map(torch.equal, *gradients))
     assert not torch.equal(grouped[:8], (x[:8].double() @ experts[0].double()).bfloat16())
     assert emulation.unemulated_ops == []
+
+
+def test_a_tensor_of_counts_is_read_in_the_results_dtype():
+    sums = torch.full([4], 9000, dtype=torch.half)
+    assert (sums / torch.full([4], 76000)).tolist() == [0] * 4
+    assert (sums / 72000).tolist() == [0.125] * 4
+    assert (ones(1) + torch.tensor([257])).item() == 256

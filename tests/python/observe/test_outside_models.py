@@ -12,7 +12,7 @@ def lines_and_kinds(answer):
     return [(each["line"], each["kind"]) for each in answer["findings"]]
 
 
-@pytest.mark.parametrize(("ridge", "status"), [(1e-3, 1), (10, 0)])
+@pytest.mark.parametrize(("ridge", "status"), [(1e-4, 1), (10, 0)])
 def test_a_solver_in_tf32_is_measured(project, ridge, status):
     project.write(
         "ridge.py",
@@ -20,15 +20,16 @@ def test_a_solver_in_tf32_is_measured(project, ridge, status):
         import torch
         torch.manual_seed(0)
         torch.backends.cuda.matmul.allow_tf32 = True
-        x = torch.randn(64, 16).cuda()
-        kernel = (x / 3) @ x.T
+        x = torch.randn(64, 2).cuda()
+        halves = x.square().sum(1, keepdim=True) / 2
+        kernel = (x @ x.T - halves - halves.T).clamp(max=0).exp()
         torch.linalg.solve(kernel + {ridge} * torch.eye(64).cuda(), torch.randn(64, 4).cuda())
         """,
     )
     result = project.run("ridge.py", status)
     assert "1 forward pass in tf32" in result.stderr
     assert (result.answer["measured"]["output_error"] > 0.1) == bool(status)
-    assert lines_and_kinds(result.answer) == [(6, "cancellation")] * status
+    assert lines_and_kinds(result.answer) == [(7, "cancellation")] * status
 
 
 @pytest.mark.parametrize(("dtype", "status"), [("bfloat16", 1), ("float16", 0)])
@@ -145,3 +146,45 @@ def test_the_shadow_takes_the_eps_of_fp32(normalise, size, count):
     with amp_regress.watch(model) as watch, torch.no_grad():
         model(size * torch.randn(4, 8, 32, dtype=BF16))
     assert ["bf16's own eps" in each.text for each in watch.findings] == [True] * count
+
+
+@pytest.mark.usefixtures("_on_an_a100")
+@pytest.mark.parametrize(("is_added_back", "count"), [(False, 1), (True, 0)])
+def test_only_what_the_code_ends_up_with_counts(is_added_back, count):
+    model = nn.Linear(16, 64).cuda()
+    with amp_regress.watch(model) as watch, torch.no_grad():
+        sample = model(torch.randn(8, 16))
+        correction = (1.003 * sample).to(BF16) - sample
+        (sample + correction if is_added_back else correction).mean()
+    assert len(watch.findings) == count
+
+
+@pytest.mark.usefixtures("_on_an_a100")
+@pytest.mark.parametrize(("is_evaluation", "count"), [(True, 1), (False, 0)])
+def test_a_metric_counts_in_an_evaluation_and_not_in_the_log_of_a_step(is_evaluation, count):
+    model = nn.Linear(16, 1).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @torch.no_grad()
+    def variance_of(predictions):
+        return (predictions.half() * 5e-5).square().float().sum()
+
+    with amp_regress.watch(model) as watch:
+        for x in torch.randn(3, 256, 16):
+            predictions = model(x)
+            if not is_evaluation:
+                variance_of(predictions)
+            predictions.sum().backward()
+            optimizer.step()
+        if is_evaluation:
+            variance_of(torch.no_grad()(model)(x))
+    assert len(watch.findings) == count
+
+
+@pytest.mark.usefixtures("_on_an_a100")
+@pytest.mark.parametrize(("frames", "kinds"), [(3000, ["merged_values"]), (100, [])])
+def test_positions_that_take_the_dtype_of_their_offsets(frames, kinds):
+    model = nn.Linear(16, 64).cuda().to(BF16)
+    with amp_regress.watch(model) as watch, torch.no_grad():
+        torch.randint(frames, (64,)) + model(torch.randn(16, dtype=BF16)).sigmoid()
+    assert [each.kind for each in watch.findings] == kinds

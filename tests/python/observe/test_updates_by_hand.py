@@ -1,4 +1,4 @@
-"""Updates of 16-bit weights that a loop works out itself."""
+"""Updates that a loop works out itself, or gets wrong around its optimiser."""
 
 import pytest
 import torch
@@ -71,3 +71,19 @@ def test_a_bias_that_the_softmax_ignores_loses_only_noise():
     model.shift = nn.Parameter(torch.ones(1, dtype=BF16))
     optimizer = torch.optim.SGD(model.parameters(), 0.5)
     assert not kinds_found(model, optimizer, lambda logits: logits + model.shift)
+
+
+@pytest.mark.parametrize("clearing", [None, {"set_to_none": True}, {"set_to_none": False}])
+def test_an_overflow_that_is_never_cleared(clearing):
+    model = nn.Linear(16, 4).cuda()
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.GradScaler(init_scale=2**24)
+    with amp_regress.watch(model) as watch:
+        for x, y in classes(4):
+            for _ in range(2):
+                with torch.autocast("cuda", torch.float16):
+                    scaler.scale(functional.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            if clearing:
+                optimizer.zero_grad(**clearing)
+    assert [each.code for each in watch.findings] == ["scaler.step(optimizer)"] * (not clearing)

@@ -115,7 +115,8 @@ class ScriptRun(Listener):
         """Without a model, that takes a matrix product, or a result that depends on a rounding."""
         if self.watch.multiply_adds():
             return True
-        return not self.steps.optimizers and self.watch.measured().output_error is not None
+        may_infer = self.is_on_gpu and not self.steps.optimizers
+        return may_infer and self.watch.measured().output_error is not None
 
     @property
     def unemulated_ops(self) -> list[str]:
