@@ -123,8 +123,9 @@ inline constexpr double notable_gain = 4;
 /// tiny updates that carry no weight.
 inline constexpr double harmful_update_loss = 0.5;
 
-/// Beside the largest updates of the same step, a weight's are negligible below this. A bias ahead
-/// of a softmax gets only the noise of its gradient, which is a few times less.
+/// Beside the largest updates of the same step, a bias's are negligible below this. One ahead
+/// of a softmax gets only the noise of its gradient, which is a few times less. A backbone's
+/// matrices may have so small a learning rate, and always count.
 inline constexpr double negligible_update = 0.01;
 
 /// A moving average with this weight follows its input to within 8% in bf16, and is not expected to

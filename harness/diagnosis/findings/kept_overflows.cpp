@@ -1,6 +1,6 @@
 #include "harness/diagnosis/findings/kept_overflows.h"
 
-#include "harness/diagnosis/observed/tensor_facts.h"
+#include <utility>
 
 namespace amp_regress {
 namespace {
@@ -11,28 +11,32 @@ constexpr Rule kept_overflow_rule{FindingKind::lost_gradients, Cause::gradients_
 }  // namespace
 
 void KeptOverflows::note(const ObservedOp& op, const SiteTracker& sites, Tally& tally) {
-  if (ScalerTracker::checks_gradients(op)) {
-    const Site site = sites.site_without_owner(op);
-    for (const Operand& gradient : op.inputs()) {
-      if (gradient.name != "self" || gradient.range().nonfinite() == 0) continue;
-      refused_.insert_or_assign(storage_key(gradient.tensor), site);
-    }
-    return;
-  }
+  if (ScalerTracker::checks_gradients(op)) return note_check(op, sites, tally);
   if (refused_.empty() || op.is_view()) return;
   for (const Operand& output : op.outputs()) {
-    const auto found = refused_.find(storage_key(output.tensor));
-    if (found == refused_.end()) continue;
-    const bool accumulates = sites.is_storing_gradient() && op.base_name() == "add";
-    if (accumulates && op.inputs()[0].range().nonfinite() > 0) {
-      tally.note_damage(kept_overflow_rule,
-                        {.site = found->second,
-                         .size = 1,
-                         .text = "the scaler skips this step, but its gradients are not cleared: "
-                                 "the next ones are added to the overflow, so it skips them too"});
+    bool* const was_added_to = refused_.find(output.tensor);
+    if (was_added_to == nullptr) continue;
+    if (sites.is_storing_gradient() && op.base_name() == "add") {
+      *was_added_to = true;
+    } else if (sites.phase() == Phase::backward || output.range().nonfinite() == 0) {
+      refused_.erase(output.tensor);
     }
-    if (accumulates || !output.is_written || output.range().nonfinite() == 0) refused_.erase(found);
   }
+}
+
+void KeptOverflows::note_check(const ObservedOp& op, const SiteTracker& sites, Tally& tally) {
+  bool has_kept = false;
+  refused_.sweep();
+  for (const Operand& gradient : op.inputs()) {
+    if (gradient.name != "self" || gradient.range().nonfinite() == 0) continue;
+    has_kept |= std::exchange(refused_[gradient.tensor], false);
+  }
+  if (!has_kept) return;
+  tally.note_damage(kept_overflow_rule,
+                    {.site = sites.site_without_owner(op),
+                     .size = 1,
+                     .text = "the gradients of a skipped step were not cleared: these are added to "
+                             "their overflow, so the scaler skips every step"});
 }
 
 }  // namespace amp_regress

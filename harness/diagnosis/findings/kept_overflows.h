@@ -1,20 +1,21 @@
 #pragma once
 
-#include <unordered_map>
-
 #include "harness/diagnosis/findings/tally.h"
 #include "harness/diagnosis/observed/scaler_tracker.h"
+#include "harness/diagnosis/shadow/by_memory.h"
 
 namespace amp_regress {
 
-/// Finds gradients that a scaler has refused, and to which the next backward pass adds. They never
-/// become finite again, so it skips every step.
+/// Finds gradients that a scaler has refused, and gets again with the next ones added. They never
+/// become finite, so it skips every step.
 class KeptOverflows {
  public:
   void note(const ObservedOp& op, const SiteTracker& sites, Tally& tally);
 
  private:
-  std::unordered_map<const void*, Site> refused_;  ///< By their memory: the scaler's check.
+  void note_check(const ObservedOp& op, const SiteTracker& sites, Tally& tally);
+
+  ByMemory<bool> refused_;  ///< Whether a backward pass has added to them since.
 };
 
 }  // namespace amp_regress

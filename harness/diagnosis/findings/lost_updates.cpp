@@ -14,14 +14,14 @@ namespace {
 constexpr Rule lost_update_rule{FindingKind::lost_updates, Cause::updates_rounded_away,
                                 Persistence::beyond_the_start};
 
-constexpr Rule lost_again_rule{FindingKind::lost_updates, Cause::updates_rounded_away,
-                               Persistence::again};
+constexpr Rule repeated_loss_rule{FindingKind::lost_updates, Cause::updates_rounded_away,
+                                  Persistence::more_than_once};
 
 enum class Updated : std::uint8_t { weights, state, running_statistics };
 
 void judge_update(const Site& site, const StateChange& change, double share, Format format,
                   Updated what, Tally& tally) {
-  const Rule& rule = change.keeps_source ? lost_again_rule : lost_update_rule;
+  const Rule& rule = change.keeps_source ? repeated_loss_rule : lost_update_rule;
   if (share < thresholds::harmful_update_loss) return tally.note_sound(rule, site);
   const std::string dtype(name_of(format));
   const std::string text = fmt::format(
@@ -151,11 +151,13 @@ void judge_batch_norm(const TapeOp& op, Tally& tally) {
 }  // namespace
 
 void find_lost_updates(const ExaminedStep& step, Tally& tally) {
-  double usual = 0;
-  for (const StateChanges& state : step.states) usual = std::max(usual, update_of_weights(state));
+  double largest = 0;
+  for (const StateChanges& state : step.states)
+    largest = std::max(largest, update_of_weights(state));
   for (const StateChanges& state : step.states) {
-    const bool is_negligible =
-        state.state->is_trained && update_of_weights(state) < thresholds::negligible_update * usual;
+    const TapeOperand& values = state.changes[0].op->result;
+    const bool is_negligible = state.state->is_trained && values.count == values.last_size &&
+                               update_of_weights(state) < thresholds::negligible_update * largest;
     if (!is_negligible) judge_state(state, tally);
   }
   for (const TapeOp& op : step.tape.ops) {

@@ -17,7 +17,7 @@ enum class Persistence : std::uint8_t {
   /// The same, unless the damage has ended for good, as that of a warm-up's first small updates
   /// does.
   beyond_the_start,
-  again,           ///< The same, and in more than one step.
+  more_than_once,  ///< The same, and in more than one step.
   from_the_start,  ///< In half of the steps, the first among them.
   always,
   once,  ///< In any step: no sound code does this to any batch.

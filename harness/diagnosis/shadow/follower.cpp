@@ -172,15 +172,15 @@ Source Follower::measure(const at::Tensor& real, const at::Tensor& exact, Attrib
 std::shared_ptr<const std::vector<Source>> Follower::follow(WideOp& op, const ObservedOp& observed,
                                                             WeightUse use) {
   const int place = places_.place_of(observed, op.traits().role);
-  places_[place].takes_eps_of_bf16 = op.takes_eps_of_bf16();
-  const std::optional<Format> format =
-      places_[place].takes_eps_of_bf16 ? Format::bf16 : op.rounding();
+  const bool takes_eps = op.takes_eps_of_bf16();
+  places_[place].takes_eps_of_bf16 |= takes_eps;
+  const std::optional<Format> format = takes_eps ? Format::bf16 : op.rounding();
   if (format) places_[place].format = *format;
   const auto [sources, learned_inputs, is_constant, rounds_to_fp16] =
       ancestry_of(op, format, twins_);
   const bool is_forward = places_[place].site.phase == Phase::forward;
   const bool is_layer =
-      is_forward && use != WeightUse::missing && multiplies_by_weight(op, learned_inputs);
+      is_forward && use != WeightUse::without && multiplies_by_weight(op, learned_inputs);
   const bool is_residual = is_forward && adds_to_residual_stream(op, learned_inputs);
   const bool is_ratio = is_forward && divides_like_by_like(op, learned_inputs);
   places_.origin(places_[place].origin).is_layer |= is_layer || is_residual;

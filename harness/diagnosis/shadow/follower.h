@@ -16,7 +16,7 @@ namespace amp_regress {
 enum class WeightUse : std::uint8_t {
   none,
   cast,     ///< The weight itself serves as the twin.
-  missing,  ///< A product of data, or a convolution with a fixed window, is no layer.
+  without,  ///< A product of data, or a convolution with a fixed window, is no layer.
 };
 
 /// Gives each op's results their versions, and measures the op's own error.

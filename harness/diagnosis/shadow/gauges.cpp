@@ -98,6 +98,7 @@ void Gauges::measure_variation(const at::Tensor& output, int number, double most
 
 void Gauges::measure_result(const at::Tensor& result, std::vector<Source> inputs, int place,
                             Stage stage) {
+  has_results_ = true;
   // A mean for the log may hide what is wrong with the values behind it.
   if (count_of(result) < thresholds::fewest_choices) inputs.clear();
   meter_.then([this, gaps = gaps_of(result, Masks::leave_out), inputs = std::move(inputs), place,
@@ -109,6 +110,10 @@ void Gauges::measure_result(const at::Tensor& result, std::vector<Source> inputs
     Deviation& deviation = ledger_.result_at(subject, place, gaps.blame, inputs);
     add(deviation, gaps, weight).is_evaluation = stage == Stage::training;
   });
+}
+
+void Gauges::forget_results() {
+  if (std::exchange(has_results_, false)) meter_.then([this] { ledger_.forget_results(); });
 }
 
 void Gauges::measure_margin(const at::Tensor& side, const at::Tensor& difference, int place) {
@@ -133,6 +138,7 @@ void Gauges::measure_integers(const at::Tensor& values, int place, bool are_posi
   const at::Tensor twin = twins_.version_of(values, 0);
   at::Tensor counts = twin.abs() < largest_index;
   // A network's pixels or samples are uncertain by more than a unit, unlike an index of its codes.
+  if (are_positions) counts &= twin > 0;  // A mask is added in the same way.
   if (twins_.find(values)->follows_product && !are_positions)
     counts &= (twin - twin.round()).abs() < 1e-3;
   const Gaps gaps = gaps_of(values, [&](const at::Tensor& ours, const at::Tensor& exact) {

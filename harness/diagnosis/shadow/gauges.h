@@ -23,6 +23,7 @@ class Gauges {
 
   /// For an op outside any model, in inference or in an evaluation.
   void measure_result(const at::Tensor& result, std::vector<Source> inputs, int place, Stage stage);
+  void forget_results();
   /// For a difference of two evaluations, such as a policy's and its reference's.
   void measure_margin(const at::Tensor& side, const at::Tensor& difference, int place);
   /// For an op that may turn out to set two evaluations of one thing against each other.
@@ -67,6 +68,7 @@ class Gauges {
   Ledger& ledger_;
   Twins& twins_;
   Meter& meter_;
+  bool has_results_ = false;
   ByMemory<std::vector<int>> picks_;  ///< The places of the rankings that a tensor depends on.
 };
 

@@ -26,7 +26,7 @@ bool shifts_integers(const ObservedOp& observed, const WideOp& op) {
     return value.isTensor() && value.toTensor().defined() && value.toTensor().dim() > 0 &&
            at::isIntegralType(value.toTensor().scalar_type(), /*includeBool=*/false);
   };
-  return is_addition(op.traits().role) && op.rounding() &&
+  return op.traits().role == Role::add && op.rounding() &&
          std::ranges::any_of(observed.arguments(), is_integer_tensor);
 }
 

@@ -179,8 +179,8 @@ Measured Shadow::measured() const {
       (is_fp8(format) ? thresholds::ordinary_error_in_fp8 : thresholds::ordinary_error);
   for (const auto& [path, number] : run.module_numbers_) {
     const auto error = ledger.error_of(Subject::module_gradients, number);
-    const bool is_zero_in_fp32 = !error || *error * thresholds::same_in_fp32 > 1;
-    if (!is_zero_in_fp32) measured.modules.push_back({path, *error});
+    // A gradient that is 0 in fp32 has no relative error.
+    if (error && *error * thresholds::same_in_fp32 < 1) measured.modules.push_back({path, *error});
   }
   std::ranges::stable_sort(measured.modules, std::greater{}, &ModuleError::gradient_error);
 

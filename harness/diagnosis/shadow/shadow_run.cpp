@@ -180,7 +180,7 @@ WeightUse Shadow::Run::use_of_weights(const WideOp& op) {
     };
     const bool filters = op.traits().product == Operation::convolution && kernel.size(1) == 1 &&
                          !is_parameter(kernel);
-    if (filters || std::ranges::all_of(op.inputs(), is_data)) return WeightUse::missing;
+    if (filters || std::ranges::all_of(op.inputs(), is_data)) return WeightUse::without;
   }
   if (is_setting_up_ || !op.is_cast_to_new_tensor()) return WeightUse::none;
   const at::Tensor& input = op.inputs()[0];
@@ -244,7 +244,7 @@ void Shadow::Run::follow_pass(const ObservedOp& observed, WideOp& op) {
 }
 
 void Shadow::Run::note(const ObservedOp& observed, WideOp& op, double loss_scale) {
-  if (sites_.phase() == Phase::backward) meter_.then([this] { ledger_.forget_results(); });
+  if (sites_.phase() == Phase::backward) gauges_.forget_results();
   if (takes_gradient(op, loss_scale) || observed.is_view()) return;
   if (sites_.phase() != Phase::backward) leave_backward_pass();
   if (torch::autograd::get_current_node() == nullptr) {

@@ -154,8 +154,14 @@ bool WideOp::is_eps_of_bf16(std::size_t index) const {
   const c10::IValue& value = op_.arguments()[index];
   if (!value.isTensor()) return value.isDouble() && value.toDouble() == eps;
   const at::Tensor& number = value.toTensor();
-  return number.defined() && number.unsafeGetTensorImpl()->is_wrapped_number() &&
-         number.scalar_type() == at::kDouble && *number.const_data_ptr<double>() == eps;
+  if (!number.defined() || !number.unsafeGetTensorImpl()->is_wrapped_number() ||
+      number.scalar_type() != at::kDouble || *number.const_data_ptr<double>() != eps) {
+    return false;
+  }
+  // 1/128 is also half a pixel of 64. An eps is called so, or is added to a statistic of each row.
+  const SourceReader& reader = source_reader();
+  return (!inputs_.empty() && inputs_[0].dim() > 1 && inputs_[0].size(-1) == 1) ||
+         reader.text_of(reader.current().source).find("eps") != std::string::npos;
 }
 
 bool WideOp::takes_eps_of_bf16() const {

@@ -35,7 +35,7 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
                 "are stuck a tenth of a deviation away. An average that decays and then adds is "
                 "judged by the two together. One that gives its input a weight of {brisk_average} "
                 "or more never counts, because it follows its input to within 8%. Nor does a "
-                "weight whose updates are under {negligible} of the step's largest.",
+                "bias whose updates are under {negligible} of the step's largest.",
      .to_confirm = "Copy the tensor, take one step, and print `(tensor != copy).float().mean()`.",
      .to_fix = "Keep the tensor in fp32. For weights, that means loading the model in fp32 and "
                "using autocast. Or use an optimiser with stochastic rounding or Kahan summation."},

@@ -188,3 +188,20 @@ def test_positions_that_take_the_dtype_of_their_offsets(frames, kinds):
     with amp_regress.watch(model) as watch, torch.no_grad():
         torch.randint(frames, (64,)) + model(torch.randn(16, dtype=BF16)).sigmoid()
     assert [each.kind for each in watch.findings] == kinds
+
+
+@pytest.mark.usefixtures("_on_an_a100")
+@pytest.mark.parametrize(
+    "result_of",
+    [
+        lambda scores: scores - torch.randint(2000, (64,)),
+        lambda scores: (scores + torch.randint(2, (64,)) * -10000).softmax(0),
+        lambda _: (100 * (torch.arange(64) / 64 + 0.5 / 64)).sin(),
+    ],
+    ids=["counts as targets", "a mask of integers", "half a pixel"],
+)
+def test_what_only_looks_like_positions_or_an_eps(result_of):
+    model = nn.Linear(16, 64).cuda().to(BF16)
+    with amp_regress.watch(model) as watch, torch.no_grad():
+        result_of(model(torch.randn(16, dtype=BF16)))
+    assert not watch.findings

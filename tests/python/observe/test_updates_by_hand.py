@@ -87,3 +87,26 @@ def test_an_overflow_that_is_never_cleared(clearing):
             if clearing:
                 optimizer.zero_grad(**clearing)
     assert [each.code for each in watch.findings] == ["scaler.step(optimizer)"] * (not clearing)
+
+
+def test_a_critics_gradients_are_cleared_after_the_generator_has_added_to_them():
+    models = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4)).cuda()
+    optimizers = [torch.optim.SGD(each.parameters()) for each in reversed(models)]
+    scaler = torch.GradScaler(init_scale=2**24)
+    with amp_regress.watch(models) as watch:
+        for x, y in classes(4):
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+                with torch.autocast("cuda", torch.float16):
+                    scaler.scale(functional.cross_entropy(models(x), y)).backward()
+                scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() < 2**22
+    assert not watch.findings
+
+
+def test_a_backbone_with_a_far_smaller_learning_rate_still_counts():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4)).cuda().to(BF16)
+    groups = [{"params": model[0].parameters(), "lr": 1e-5}, {"params": model[1].parameters()}]
+    optimizer = torch.optim.Adam(groups, 1e-2, betas=(0.9, 0.95))
+    assert kinds_found(model, optimizer) == ["lost_updates"]
