@@ -215,6 +215,7 @@ std::shared_ptr<const std::vector<Source>> Follower::follow(WideOp& op, const Ob
         .rounds_once = rounds_once,
         .is_ratio = is_ratio && !places_[place].shows_disagreement};
     Twin& twin = twins_.store(real, values);
+    twin.place = place;
     twin.is_constant = is_constant;
     twin.rounds_to_fp16 = rounds_to_fp16;
     twin.is_new_gradient = places_[place].site.phase == Phase::backward;

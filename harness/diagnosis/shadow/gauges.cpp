@@ -4,6 +4,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "harness/trace/finding_thresholds.h"
@@ -137,15 +138,34 @@ void Gauges::measure_integers(const at::Tensor& values, int place, bool are_posi
   constexpr double largest_index = 1 << 20;  // Beyond it, integers are numbers in fixed point.
   const at::Tensor twin = twins_.version_of(values, 0);
   at::Tensor counts = twin.abs() < largest_index;
-  // A network's pixels or samples are uncertain by more than a unit, unlike an index of its codes.
-  if (are_positions) counts &= twin > 0;  // A mask is added in the same way.
-  if (twins_.find(values)->follows_product && !are_positions)
-    counts &= (twin - twin.round()).abs() < 1e-3;
+  if (are_positions) {
+    counts &= twin > 0;  // A mask is added in the same way.
+  } else if (twins_.find(values)->follows_product) {
+    // A network's pixels or samples are uncertain by more than a unit, unlike an index of its
+    // codes. Only those that a clamp holds at an end are whole.
+    counts &= ((twin - twin.round()).abs() < 1e-3) & (twin.abs() < twin.abs().max());
+  }
   const Gaps gaps = gaps_of(values, [&](const at::Tensor& ours, const at::Tensor& exact) {
     return meter_.share_of(((ours - exact).abs() > 0.5) & counts);
   });
   meter_.then([this, gaps, place, weight = count_of(values)] {
     enter(Subject::integers, place, gaps, weight);
+  });
+}
+
+void Gauges::measure_wraps(const at::Tensor& values, at::ScalarType type,
+                           const CodePlaces& places) {
+  const int bits = 8 * static_cast<int>(c10::elementSize(type)) - (c10::isSignedType(type) ? 1 : 0);
+  const double end = std::ldexp(1, bits);
+  Gaps gaps = gaps_of(values, [&](const at::Tensor& ours, const at::Tensor& exact) {
+    return meter_.share_of((ours == end) & (exact < end));
+  });
+  // Values at the end of their range have been clamped, and have only the last op's error.
+  const int place = twins_.find(values)->place;
+  gaps.blame = std::make_shared<Blame>(
+      Blame{.error = 1, .shares = {{.origin = places[place].origin, .place = place, .part = 1}}});
+  meter_.then([this, gaps, place, weight = count_of(values)] {
+    enter(Subject::wraps, place, gaps, weight);
   });
 }
 

@@ -30,6 +30,8 @@ class Gauges {
   void measure_ratio(const at::Tensor& ratio, int place, const CodePlaces& places);
   /// Counts the values that are nearer to another integer than their twins are.
   void measure_integers(const at::Tensor& values, int place, bool are_positions = false);
+  /// Counts the values that rounding has taken past the largest `type`, as 255.9 to 256.
+  void measure_wraps(const at::Tensor& values, at::ScalarType type, const CodePlaces& places);
   /// For a cast of a model's input. A year or a latitude tells examples apart by its last digits.
   void measure_features(const at::Tensor& cast, int place, bool is_assumed = false);
 

@@ -60,6 +60,9 @@ void Probes::gauge_inputs(const ObservedOp& observed, WideOp& op, Stage stage) {
     gauges_.measure_choices(op, place(), sites_.is_in_module());
   }
   if (makes_integers(op)) gauges_.measure_integers(op.inputs()[0], place());
+  if (makes_integers(op) && op.is_cast() && op.results()[0].element_size() <= 2) {
+    gauges_.measure_wraps(op.inputs()[0], op.results()[0].scalar_type(), places_);
+  }
   if (stage == Stage::inference && !sites_.is_in_module() && takes_result(op)) {
     gauges_.measure_level(op.inputs()[0], place());
   }

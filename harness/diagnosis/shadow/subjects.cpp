@@ -82,6 +82,7 @@ const SubjectRule& rule_of(Subject subject) {
        harmful_comparison_error},
       {"the buckets", choices, if_used, harmful_bucket_error},
       {"the integers", choices, always, harmful_bucket_error},
+      {"the integers", choices, always, any},
       {"the likelihoods", outputs, always, harmful_margin_error},
       {"the results", outputs, in_inference, never, never, lost_digits},
       {"the results", outputs, without_model, never, never, lost_digits},

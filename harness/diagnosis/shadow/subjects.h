@@ -30,6 +30,7 @@ enum class Subject : std::uint8_t {
   comparisons,   ///< Of one op, beside the count of its rarer answer.
   buckets,       ///< That one op finds for positions or data.
   integers,      ///< That one op rounds its input to.
+  wraps,         ///< Of one cast, past the end of its integer type.
   margins,       ///< Of one subtraction, between two evaluations that have yet to move apart.
   results,       ///< Of one op after the model.
   bare_results,  ///< Of one op, in a run without a model.

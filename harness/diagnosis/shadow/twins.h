@@ -27,6 +27,7 @@ struct Twin {
   std::size_t real_bytes = 0;
   /// Filled in once the op's measurements have been read.
   std::shared_ptr<const Blame> blame;
+  int place = 0;                 ///< Of the op that wrote it last.
   bool follows_product = false;  ///< Of matrices, as a network's values do.
   /// No matrix product and no write in place lies behind it, as with a table or a cast of a buffer.
   bool is_constant = false;

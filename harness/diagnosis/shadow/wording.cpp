@@ -11,7 +11,7 @@ namespace amp_regress {
 namespace {
 
 FindingKind kind_of_damage(Subject subject, const Share& share, const CodePlaces& places) {
-  if (subject == Subject::drift || subject == Subject::step_sizes)
+  if (subject == Subject::drift || subject == Subject::step_sizes || subject == Subject::wraps)
     return FindingKind::rounding_error;
   if (places[share.place].takes_eps_of_bf16) return FindingKind::rounding_error;
   const Origin& origin = places.origin(share.origin);
@@ -76,6 +76,7 @@ std::string consequence_of(Subject subject, const Share& share, const CodePlaces
            "that";
   }
   if (subject == Subject::integers) return ": these values stand for integers";
+  if (subject == Subject::wraps) return ": the largest no longer fit their integer type, and wrap";
   if (subject == Subject::feature) return ": one column of this input varies by little more";
   if (const Origin& origin = places.origin(share.origin); origin.loss != DigitLoss::none) {
     const CodePlace& use = places[origin.lost_at];

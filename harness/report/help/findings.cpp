@@ -119,7 +119,8 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
          "scores' error is {score_noise} of their spread. With {broken_choices} wrong it always "
          "counts, also after the model. A frozen tensor counts if writes that cancel in fp32 have "
          "changed it, and a cast of an optimiser's state if it leaves the step sizes {gradients} "
-         "off. Where the code takes bf16's `finfo().eps`, the shadow takes fp32's.\nWith the named "
+         "off. So does a rounding that takes pixels or samples past the end of their integer type. "
+         "Where the code takes bf16's `finfo().eps`, the shadow takes fp32's.\nWith the named "
          "lines in fp32, at most {left} of the error may be left, unless the "
          "gradients are {ruinous} off and no layer is most to blame. Rounding to fp8 is not "
          "blamed.",

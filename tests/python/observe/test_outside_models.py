@@ -205,3 +205,17 @@ def test_what_only_looks_like_positions_or_an_eps(result_of):
     with amp_regress.watch(model) as watch, torch.no_grad():
         result_of(model(torch.randn(16, dtype=BF16)))
     assert not watch.findings
+
+
+@pytest.mark.usefixtures("_on_an_a100")
+@pytest.mark.parametrize(
+    ("largest", "dtype", "count"),
+    [(255.999, torch.uint8, 1), (32767, torch.int16, 1), (255, torch.uint8, 0)],
+)
+def test_values_that_round_past_the_end_of_their_integer_type(largest, dtype, count):
+    model = nn.Linear(16, 64).cuda().half()
+    with amp_regress.watch(model) as watch, torch.no_grad():
+        values = model(3 * torch.randn(8, 16).half()).clamp(0, 1)
+        levels = values * largest
+        levels.to(dtype)
+    assert [each.code for each in watch.findings] == ["levels = values * largest"] * count
