@@ -128,7 +128,7 @@ def test_the_simple_things_are_named(common, change, place):
             "norm",
         ),
         ({}, {"sees": 2}, ("forward", "block", "aten::triu"), "triu"),
-        ({}, NOISE | {"wrong_gradient": True}, ("backward", "block", "aten::mul"), "x.clone()"),
+        ({}, NOISE | {"wrong_gradient": True}, ("backward", "block", "aten::mul"), "* 1.002"),
         (DROPOUT, {"dropout": 0.11}, ("forward", "block.drop", "aten::native_dropout"), "drop"),
     ],
 )
