@@ -63,6 +63,15 @@ bool divides_like_by_like(const WideOp& op, int learned_inputs) {
          op.inputs()[0].sizes() == op.inputs()[1].sizes();
 }
 
+// Taking bf16's eps counts as a rounding to it.
+std::optional<Format> note_format(const WideOp& op, CodePlace& place) {
+  const bool takes_eps = op.takes_eps_of_bf16();
+  const std::optional<Format> format = takes_eps ? Format::bf16 : op.rounding();
+  place.takes_eps_of_bf16 |= takes_eps;
+  if (format) place.format = *format;
+  return format;
+}
+
 // What an op's results take over from its inputs' twins.
 struct Ancestry {
   std::shared_ptr<std::vector<Source>> sources = std::make_shared<std::vector<Source>>();
@@ -172,10 +181,7 @@ Source Follower::measure(const at::Tensor& real, const at::Tensor& exact, Attrib
 std::shared_ptr<const std::vector<Source>> Follower::follow(WideOp& op, const ObservedOp& observed,
                                                             WeightUse use) {
   const int place = places_.place_of(observed, op.traits().role);
-  const bool takes_eps = op.takes_eps_of_bf16();
-  places_[place].takes_eps_of_bf16 |= takes_eps;
-  const std::optional<Format> format = takes_eps ? Format::bf16 : op.rounding();
-  if (format) places_[place].format = *format;
+  const std::optional<Format> format = note_format(op, places_[place]);
   const auto [sources, learned_inputs, is_constant, rounds_to_fp16] =
       ancestry_of(op, format, twins_);
   const bool is_forward = places_[place].site.phase == Phase::forward;

@@ -48,6 +48,11 @@ at::Tensor product_by_slices(const at::Tensor& values, const at::Tensor& weight)
   return product;
 }
 
+c10::IValue eps_of_fp32_for(const c10::IValue& argument) {
+  constexpr double eps = std::numeric_limits<float>::epsilon();
+  return argument.isTensor() ? c10::IValue(at::full({}, eps, at::kFloat)) : eps;
+}
+
 // Batch norm writes its running statistics, although its schema says that it only reads them.
 bool may_be_written(const c10::Argument& argument) {
   return is_written(argument) || argument.name().starts_with("running_");
@@ -273,8 +278,7 @@ torch::jit::Stack WideOp::wide_arguments(
       if (stack[i].isInt() ? is_narrow_type(stack[i].toScalarType()) : by_default)
         stack[i] = at::kFloat;
     } else if (is_eps_of_bf16(i)) {
-      constexpr double eps = std::numeric_limits<float>::epsilon();
-      stack[i] = stack[i].isTensor() ? c10::IValue(at::full({}, eps, at::kFloat)) : eps;
+      stack[i] = eps_of_fp32_for(stack[i]);
     } else if (formal.name() == "half_to_float") {
       stack[i] = false;
     } else {
