@@ -54,7 +54,7 @@ class Watch:
 
     @property
     def output_error(self) -> float | None:
-        """The same for the model's outputs, in a run that does not train."""
+        """The same for the model's outputs, where there is no `gradient_error`."""
         return self._started().measured().output_error
 
     @property
