@@ -85,7 +85,7 @@ Json json_of(const Finding& finding) {
   object.update(json_of(finding.site));
   object.update({{"text", finding.text},
                  {"size", json_number(finding.size)},
-                 {"effect", finding.effect ? json_of(*finding.effect) : Json()},
+                 {"effect", json_of(finding.effect)},
                  {"modules", finding.modules},
                  {"cause", name_of(finding.cause)},
                  {"advice", advice_on(finding)}});

@@ -104,8 +104,9 @@ inline constexpr double culprits_share = 0.8;
 /// With those lines exact, at most this share of the error may be left.
 inline constexpr double left_by_a_cure = 0.5;
 
-/// A line does not matter if, with it exact, this share of every error is left.
-inline constexpr double left_by_no_help = 0.8;
+/// A line does not matter if, with it exact, this share of every error is left. A lost discount or
+/// bound leaves 82% to 87%, but pushes the same way in every step.
+inline constexpr double left_by_no_help = 0.95;
 
 /// Of ReLU masks, signs and comparisons, about 0.5% differ in any bf16 run.
 inline constexpr double notable_decision_error = 0.02;

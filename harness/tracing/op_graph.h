@@ -2,8 +2,8 @@
 
 #include <unordered_set>
 
+#include "harness/diagnosis/observed/by_memory.h"
 #include "harness/diagnosis/observed/site_tracker.h"
-#include "harness/diagnosis/shadow/by_memory.h"
 #include "harness/tracing/decisions.h"
 #include "harness/tracing/open_step.h"
 

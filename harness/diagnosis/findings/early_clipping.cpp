@@ -87,11 +87,17 @@ void EarlyClipping::judge(const ObservedOp& unscaling, const SiteTracker& sites,
       tally.note_sound(clipping_rule, site);
       continue;
     }
+    const double shortfall = std::min(1 / factor, scale);
     const std::string text = fmt::format(
         "the gradients are clipped while they are still scaled by {:g}, so they end up "
         "{:.0f} times too small",
-        scale, std::min(1 / factor, scale));
-    tally.note_damage(clipping_rule, {.site = site, .size = 1 - factor, .text = text});
+        scale, shortfall);
+    const Effect effect{.error = 1 - 1 / shortfall,
+                        .is_estimate = true,
+                        .subject = "the gradients",
+                        .cure = "with the unscaling ahead of this line"};
+    tally.note_damage(clipping_rule,
+                      {.site = site, .size = 1 - factor, .text = text, .effect = effect});
   }
 }
 

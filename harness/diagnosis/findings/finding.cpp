@@ -20,9 +20,9 @@ std::string effect_in_words(const Effect& effect) {
       effect.on == EffectOn::choices
           ? fmt::format("{} of {} differ from fp32's", percent(effect.error), effect.subject)
           : fmt::format("{} are {} off", effect.subject, percent(effect.error));
-  std::string text = fmt::format("{}; with {} in fp32, {}{}.", error, effect.exact,
-                                 effect.is_estimate ? "an estimated " : "",
-                                 effect.without < 1e-5 ? "0%" : percent(effect.without));
+  std::string text =
+      fmt::format("{}; {}, {}{}.", error, effect.cure, effect.is_estimate ? "an estimated " : "",
+                  effect.without < 1e-5 ? "0%" : percent(effect.without));
   text[0] = static_cast<char>(std::toupper(text[0]));
   return text;
 }
@@ -31,6 +31,11 @@ std::string effect_in_words(const Effect& effect) {
 
 std::string_view name_of(EffectOn on) {
   return std::array{"gradients", "state", "choices", "outputs"}.at(static_cast<std::size_t>(on));
+}
+
+EffectOn made_in(Phase phase) {
+  if (phase == Phase::update) return EffectOn::state;
+  return phase == Phase::backward ? EffectOn::gradients : EffectOn::outputs;
 }
 
 std::string_view name_of(FindingKind kind) {
@@ -98,7 +103,7 @@ std::string describe(const Finding& finding) {
     reason[0] = static_cast<char>(std::toupper(reason[0]));
     text += fmt::format("\n  {}.", reason);
   }
-  if (finding.effect) text += "\n  " + effect_in_words(*finding.effect);
+  text += "\n  " + effect_in_words(finding.effect);
   return text + fmt::format("\n  {}\n  Read more: {} help {}\n", advice_on(finding), program_name(),
                             name_of(finding.kind));
 }

@@ -32,14 +32,18 @@ enum class EffectOn : std::uint8_t { gradients, state, choices, outputs };
 
 std::string_view name_of(EffectOn on);
 
-/// What the fp32 shadow has measured. Errors are relative in the L2 norm, or a share of choices.
+/// What an op's own result is, in that phase.
+EffectOn made_in(Phase phase);
+
+/// Errors are against fp32: relative in the L2 norm, or a share of choices. The shadow measures
+/// them on what depends on the line. What it cannot follow is measured at the line itself.
 struct Effect {
   EffectOn on = EffectOn::gradients;
   double error = 0;
   double without = 0;        ///< With the finding's lines exact.
   bool is_estimate = false;  ///< No later step has tried them so.
   std::string subject;       ///< "the gradients"
-  std::string exact;         ///< "this line"
+  std::string cure = "with this line in fp32";
 };
 
 struct Finding {
@@ -51,7 +55,9 @@ struct Finding {
   std::vector<std::string> modules;  ///< All in which this line does the same, worst first.
   std::optional<Site> made_at;       ///< Of a running sum: the op that chose its format.
   std::optional<Fault> fault;        ///< The same, where it can be the place of a failed run.
-  std::optional<Effect> effect;
+  Effect effect;
+  /// Its damage only counts by what depends on it, so the shadow may find it harmless.
+  bool is_suspicion = false;
 };
 
 /// The same for the same damage by the same line, in whichever module, run or process.

@@ -39,9 +39,9 @@ void GradientUnderflow::note(const ObservedOp& op, const SiteTracker& sites, dou
       if (exact.empty()) return;
       const at::Tensor sizes = exact[i].abs().to(at::kFloat);
       const at::Tensor lost = sizes.masked_fill(output.tensor != 0, 0);
-      gradient.statistics =
-          readings.all_of(at::stack({kept.to(at::kFloat), lost.count_nonzero().to(at::kFloat),
-                                     lost.sum(), sizes.sum(), lost.max()}));
+      gradient.statistics = readings.all_of(at::stack(
+          {kept.to(at::kFloat), lost.count_nonzero().to(at::kFloat), lost.sum(), sizes.sum(),
+           lost.max(), (lost / sizes.max()).norm() / (sizes / sizes.max()).norm()}));
     }
     waiting_.push_back(std::move(gradient));
   }
@@ -69,7 +69,12 @@ void GradientUnderflow::judge(Tally& tally) {
         fmt::format("{} of this gradient underflows to zero in fp16, at a loss scale of {:g}",
                     percent(magnitude), fault.loss_scale);
     tally.note_damage(underflow_rule,
-                      {.site = fault.site, .size = magnitude, .text = text, .fault = fault});
+                      {.site = fault.site,
+                       .size = magnitude,
+                       .text = text,
+                       .fault = fault,
+                       .effect = {.error = statistics[5], .subject = "this op's gradients"},
+                       .is_suspicion = true});
   }
 }
 

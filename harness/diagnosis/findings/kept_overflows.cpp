@@ -36,7 +36,12 @@ void KeptOverflows::note_check(const ObservedOp& op, const SiteTracker& sites, T
                     {.site = sites.site_without_owner(op),
                      .size = 1,
                      .text = "the gradients of a skipped step were not cleared: these are added to "
-                             "their overflow, so the scaler skips every step"});
+                             "their overflow, so the scaler skips every step",
+                     .effect = {.on = EffectOn::state,
+                                .error = 1,
+                                .is_estimate = true,
+                                .subject = "the updates",
+                                .cure = "with the gradients cleared"}});
 }
 
 }  // namespace amp_regress

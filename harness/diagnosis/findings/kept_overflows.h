@@ -1,8 +1,8 @@
 #pragma once
 
 #include "harness/diagnosis/findings/tally.h"
+#include "harness/diagnosis/observed/by_memory.h"
 #include "harness/diagnosis/observed/scaler_tracker.h"
-#include "harness/diagnosis/shadow/by_memory.h"
 
 namespace amp_regress {
 

@@ -24,8 +24,10 @@ struct RunningSum {
   double largest = 0;  ///< Terms may cancel, so the error is held against the sum at its largest.
 };
 
-void judge_sum(const Site& site, Format format, double error, const std::string& terms,
-               const RunningSum& sum, Tally& tally) {
+// A sum for the log, of gradients or of a state is itself what the user gets.
+void judge_sum(const TapeOp& op, double error, const std::string& terms, const RunningSum& sum,
+               Tally& tally) {
+  const Site& site = op.site;
   const bool is_harmful =
       error >= thresholds::harmful_sum_error || (sum.terms > 0 && sum.counts && error > 0);
   if (!is_harmful) return tally.note_sound(long_sum_rule, site);
@@ -33,7 +35,9 @@ void judge_sum(const Site& site, Format format, double error, const std::string&
                   .size = error,
                   .text = fmt::format("a sum of {} terms is kept in {}, and ends {} away from the "
                                       "exact sum of the same terms",
-                                      terms, name_of(format), percent(error))};
+                                      terms, name_of(op.result.format), percent(error)),
+                  .effect = {.on = made_in(site.phase), .error = error, .subject = "the sums"},
+                  .is_suspicion = site.phase == Phase::forward && op.matters};
   if (sum.start != nullptr) finding.made_at = sum.start->site;
   tally.note_damage(long_sum_rule, std::move(finding));
 }
@@ -54,7 +58,7 @@ void judge_sum(const RunningSum& sum, const Tape& tape, Tally& tally) {
   if (error < thresholds::harmful_error_of_shared_cast && is_gradient_of_cast(*sum.last, tape)) {
     return tally.note_sound(long_sum_rule, sum.last->site);
   }
-  judge_sum(sum.last->site, sum.last->result.format, error, std::to_string(sum.terms), sum, tally);
+  judge_sum(*sum.last, error, std::to_string(sum.terms), sum, tally);
 }
 
 // The layers of a residual stream are no loop, and nor are writes to other slices of one buffer.
@@ -133,7 +137,7 @@ void find_long_sums(const ExaminedStep& step, Tally& tally) {
   for (const TapeOp& op : step.tape.ops) {
     if (!op.gives_16_bits()) continue;
     if (!op.wide_distance.empty()) {
-      judge_sum(op.site, op.result.format, op.wide_distance[0], "many", {}, tally);
+      judge_sum(op, op.wide_distance[0], "many", {}, tally);
     }
     if (op.role == Role::mul) carry_through_product(op, sums);
     const bool adds = op.role == Role::add || op.role == Role::sub || op.role == Role::addcmul ||

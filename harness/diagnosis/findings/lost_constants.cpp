@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "harness/diagnosis/findings/detectors.h"
 
@@ -20,19 +21,30 @@ bool collapses(double constant, Format format) {
   return (rounded == 0 || rounded == 1) && rounded != std::abs(constant);
 }
 
+// It makes none of its changes. What that costs is for the shadow to find.
+Finding idle_constant(const Site& site, double size, std::string text) {
+  return {.site = site,
+          .size = size,
+          .text = std::move(text),
+          .effect = {.on = EffectOn::outputs, .error = 1, .subject = "the constant's changes"},
+          .is_suspicion = true};
+}
+
 void judge_decay(const StateChanges& state, const StateChange& change, Tally& tally) {
   if (!change.decay || !(*change.decay < 1)) return;
   const Site site = state.site_of(*change.op);
   const double share = change.lost / change.wanted;
   if (share < 0.9) return tally.note_sound(idle_constant_rule, site);
+  const std::string_view what = state.state->is_trained ? "weights" : "state";
   const std::string text =
       fmt::format("a decay of {:.8g} acts as 1: {} of it was rounded away in {} {}{}",
-                  *change.decay, percent(share), name_of(change.op->result.format),
-                  state.state->is_trained ? "weights" : "state",
+                  *change.decay, percent(share), name_of(change.op->result.format), what,
                   site.module.empty() ? "" : " of " + site.module);
   // A larger decay is missed more.
   const double size = share * (1 - 1e-3 * *change.decay);
-  tally.note_damage(idle_constant_rule, {.site = site, .size = size, .text = text});
+  const Effect effect = change.effect("the decay's changes", what);
+  tally.note_damage(idle_constant_rule,
+                    {.site = site, .size = size, .text = text, .effect = effect});
 }
 
 // It only counts once a value arrives that the constant was there for.
@@ -45,7 +57,7 @@ void judge_guard(const TapeOp& op, const TapeOperand& constant, Tally& tally) {
   const std::string text = fmt::format("the {} {:.8g} is {:g} in {}, and so are {} of the results",
                                        op.role == Role::clamp ? "bound" : "eps", constant.at(0),
                                        rounded, name_of(op.result.format), percent(share));
-  tally.note_damage(idle_constant_rule, {.site = op.site, .size = share, .text = text});
+  tally.note_damage(idle_constant_rule, idle_constant(op.site, share, text));
 }
 
 // A discount, or label smoothing. The factor is exact, but each product rounds back.
@@ -58,7 +70,7 @@ void judge_factor(const TapeOp& op, Tally& tally) {
   }
   const std::string text = fmt::format("a factor of {:.8g} acts as 1 in {}, and changes no value",
                                        factor, name_of(op.result.format));
-  tally.note_damage(idle_factor_rule, {.site = op.site, .size = factor / 2, .text = text});
+  tally.note_damage(idle_factor_rule, idle_constant(op.site, factor / 2, text));
 }
 
 // A batch seldom draws the first timesteps of a noise schedule, so the table itself is looked at.
@@ -84,7 +96,9 @@ void judge_schedule(const TapeOp& complement, const Tape& tape, Tally& tally) {
       "the first entries of a schedule are 1 in {}: for those steps, {} is exactly 0, and {} gets "
       "nothing to work on",
       name_of(origin->result.format), op_and_line(complement.site), op_in_words(use->site));
-  tally.note_damage(idle_constant_rule, {.site = origin->site, .size = 1, .text = text});
+  const Effect effect{.on = EffectOn::outputs, .error = 1, .subject = "those differences"};
+  tally.note_damage(idle_constant_rule,
+                    {.site = origin->site, .size = 1, .text = text, .effect = effect});
 }
 
 // It multiplies again and again, so its distance from 1 is what counts.
@@ -136,7 +150,7 @@ void judge_constant(const TapeOp& op, double harmful_share, Tally& tally) {
   std::string text = fmt::format("the constant {:.8g} is {:g} in {}", example,
                                  round_to(op.result.format, example), name_of(op.result.format));
   if (count > 1) text += fmt::format(", like {} of those beside it", percent(share));
-  tally.note_damage(cast_constant_rule, {.site = op.site, .size = share, .text = text});
+  tally.note_damage(cast_constant_rule, idle_constant(op.site, share, text));
 }
 
 void judge_16_bit_op(const TapeOp& op, const std::vector<bool>& is_constant,

@@ -27,16 +27,23 @@ bool is_by_autocast(const TapeOp& cast, const Tape& tape) {
          std::ranges::any_of(tape.values[cast.result.value].readers, is_product_without_grad);
 }
 
+Effect all_lost_to_the_cache(EffectOn on, const char* subject) {
+  return {
+      .on = on, .error = 1, .is_estimate = true, .subject = subject, .cure = "without the cache"};
+}
+
 // Autocast keeps each weight's cast until its outermost region ends, however that was made.
 void judge_cached_casts(const TapeOp& op, const Tape& tape, Tally& tally) {
   for (const TapeOperand& input : op.inputs) {
     if (input.is_number() || !is_16_bit(input.format)) continue;
     if (tape.values[input.value].is_stale_cast) {
-      tally.note_damage(stale_cast_rule,
-                        {.site = op.site,
-                         .size = 1,
-                         .text = "the forward pass uses a cast of the weights from before their "
-                                 "latest update, which autocast has kept in its cache"});
+      tally.note_damage(
+          stale_cast_rule,
+          {.site = op.site,
+           .size = 1,
+           .text = "the forward pass uses a cast of the weights from before their "
+                   "latest update, which autocast has kept in its cache",
+           .effect = all_lost_to_the_cache(EffectOn::state, "the updates that the pass sees")});
     }
     const TapeOp* const cast = tape.maker_of(input);
     if (cast == nullptr || cast->name != "_to_copy" || cast->in_grad_mode || !op.in_grad_mode) {
@@ -54,7 +61,9 @@ void judge_cached_casts(const TapeOp& op, const Tape& tape, Tally& tally) {
         "the weights{} get no gradient: they were cast under no_grad, and autocast has kept that "
         "cast in its cache",
         owner.empty() ? "" : " of " + owner);
-    tally.note_damage(detached_cast_rule, {.site = op.site, .size = 1, .text = text});
+    const Effect effect = all_lost_to_the_cache(EffectOn::gradients, "their gradients");
+    tally.note_damage(detached_cast_rule,
+                      {.site = op.site, .size = 1, .text = text, .effect = effect});
   }
 }
 
@@ -88,7 +97,10 @@ void judge_unscaling(const Tape& tape, Tally& tally) {
           "the gradients are divided by the loss scale a second time, so they end up {:g} times "
           "too small",
           1 / factor);
-      tally.note_damage(unscaling_rule, {.site = op.site, .size = 1 - factor, .text = text});
+      const Effect effect{
+          .error = 1 - factor, .subject = "the gradients", .cure = "without this division"};
+      tally.note_damage(unscaling_rule,
+                        {.site = op.site, .size = 1 - factor, .text = text, .effect = effect});
     }
     scalings.push_back(&op);
     earlier[op.result.value] = std::move(scalings);

@@ -24,13 +24,14 @@ void judge_update(const Site& site, const StateChange& change, double share, For
   const Rule& rule = change.keeps_source ? repeated_loss_rule : lost_update_rule;
   if (share < thresholds::harmful_update_loss) return tally.note_sound(rule, site);
   const std::string dtype(name_of(format));
+  const std::string_view state =
+      std::array{"weights", "state", "running statistics"}.at(static_cast<std::size_t>(what));
   const std::string text = fmt::format(
       "{} of the updates to {} {} were rounded away: they reach {:.2g}, which is under half the "
       "distance between neighbouring {} values",
-      percent(share), dtype,
-      std::array{"weights", "state", "running statistics"}.at(static_cast<std::size_t>(what)),
-      change.largest_lost, dtype);
-  Finding finding{.site = site, .size = share, .text = text};
+      percent(share), dtype, state, change.largest_lost, dtype);
+  Finding finding{
+      .site = site, .size = share, .text = text, .effect = change.effect("the updates", state)};
   if (what == Updated::weights) {  // No other state holds the loss up.
     finding.fault = {.site = site,
                      .kind = FaultKind::update_lost,

@@ -110,7 +110,12 @@ void OpaqueUpdates::end_step(const SiteTracker& sites, Tally& tally) {
         .text = fmt::format("{} of the updates to {} weights were rounded away: they are about "
                             "{:.2g}, which is under half the distance between neighbouring {} "
                             "values",
-                            percent(loss->share), dtype, loss->wanted, dtype)};
+                            percent(loss->share), dtype, loss->wanted, dtype),
+        .effect = {.on = EffectOn::state,
+                   .error = std::sqrt(loss->share),  // Each lost update is wholly wrong.
+                   .is_estimate = true,
+                   .subject = "the updates",
+                   .cure = "with the weights in fp32"}};
     finding.fault = {.site = site,
                      .kind = FaultKind::update_lost,
                      .result = {.name = "result", .dtype = dtype},

@@ -45,8 +45,8 @@ std::string what_has_gone(const Fix& fix, const Evidence& evidence) {
       evidence.findings.size() == 1 ? "the finding is gone" : "all findings are gone";
   if (!fix.remaining.empty()) text = "the first finding is gone";
   // The errors of the gradients and the outputs do not show these.
-  const auto effect = evidence.findings.empty() ? std::nullopt : evidence.findings[0].effect;
-  if (effect && effect->on == EffectOn::choices) {
+  const Effect* const effect = evidence.findings.empty() ? nullptr : &evidence.findings[0].effect;
+  if (effect != nullptr && effect->on == EffectOn::choices) {
     text += fmt::format(" (it changed {} of the choices)", percent(effect->error));
   } else if (!evidence.findings.empty() && evidence.findings[0].kind == FindingKind::lost_updates) {
     text += fmt::format(" ({} of the updates were lost)", percent(evidence.findings[0].size));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "harness/diagnosis/shadow/wording.h"
@@ -10,12 +11,6 @@
 
 namespace amp_regress {
 namespace {
-
-// Lost updates are measured where they happen, and fp8 and the loop's order have their own checks.
-bool can_be_tested(const Finding& finding) {
-  return finding.kind >= FindingKind::merged_values && !lies_in_fp8(finding.cause) &&
-         finding.site.phase != Phase::update;
-}
 
 bool includes(const Suspect& suspect, int origin) {
   return std::ranges::binary_search(suspect, origin);
@@ -37,7 +32,7 @@ void Ledger::choose_suspects(const std::vector<Finding>& patterns) {
   std::map<std::string, std::set<int>> origins;
   std::vector<std::string> identities;
   for (const Finding& finding : patterns) {
-    if (!can_be_tested(finding)) continue;
+    if (!finding.is_suspicion) continue;
     const auto [entry, is_new] = origins.try_emplace(identity_of(finding));
     entry->second.insert(places_->origin_of(finding.site));
     if (is_new) identities.push_back(entry->first);
@@ -143,14 +138,16 @@ void Ledger::note_help(Subject subject, const Deviation& deviation) {
   for (std::size_t i = 0; i < suspects_.size(); ++i) {
     const double without =
         relative_error_in(subject, deviation.left.at(i + 1), deviation.blame.size);
+    Test& test = tests_[suspects_[i].first];
+    test.was_followed |= std::abs(without - error) > 1e-6 * error;
     if (!(without < thresholds::left_by_no_help * error)) continue;
-    // A part, such as one module, is only quoted if the whole shows nothing.
+    // A part, such as one module, is only quoted if the line is no cure for the whole.
     const auto merit = [](Subject of, const Effect& effect) {
-      return std::pair(
+      return std::tuple(
+          effect.without <= thresholds::left_by_a_cure * effect.error,
           of >= Subject::gradients && of < Subject::integers && of != Subject::variation,
           effect.error - effect.without);
     };
-    Test& test = tests_[suspects_[i].first];
     const Effect effect{.on = rule_of(subject).on, .error = error, .without = without};
     if (test.help && merit(test.helped, *test.help) >= merit(subject, effect)) continue;
     test.help = effect;
@@ -211,16 +208,23 @@ std::vector<const std::pair<const Ledger::Key, Ledger::History>*> Ledger::damage
   return all;
 }
 
+bool Ledger::follow_up(Finding& suspicion) const {
+  const auto found = tests_.find(identity_of(suspicion));
+  if (found == tests_.end()) return true;
+  const Test& test = found->second;
+  if (!test.help) return !test.was_followed;
+  suspicion.effect = *test.help;
+  suspicion.effect.subject = rule_of(test.helped).words;
+  suspicion.effect.cure = "with " + origin_in_words(suspicion.site, *places_) + " in fp32";
+  suspicion.is_suspicion = false;
+  return true;
+}
+
 std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) const {
   std::vector<Finding> findings;
   std::set<int> named;
   for (Finding& finding : patterns) {
-    const auto test = tests_.find(identity_of(finding));
-    if (test != tests_.end() && test->second.help) {
-      finding.effect = test->second.help;
-      finding.effect->subject = rule_of(test->second.helped).words;
-      finding.effect->exact = origin_in_words(finding.site, *places_);
-    }
+    if (finding.is_suspicion && !follow_up(finding)) continue;
     named.insert(places_->origin_of(finding.site));
     findings.push_back(std::move(finding));
   }
@@ -232,7 +236,9 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
     for (const Finding& one : own) {
       const int origin = places_->origin_of(one.site);
       for (Finding& other : findings) {
-        if (places_->origin_of(other.site) == origin && !other.effect) other.effect = one.effect;
+        if (places_->origin_of(other.site) == origin && std::exchange(other.is_suspicion, false)) {
+          other.effect = one.effect;
+        }
       }
       const bool is_known =
           own.size() > 1 ? is_named(origin) : std::ranges::any_of(culprit.origins, is_named);
@@ -242,8 +248,7 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
   }
   // A line that makes only a small part of an error comes after those that make most of one.
   std::ranges::stable_partition(findings, [](const Finding& finding) {
-    const std::optional<Effect>& effect = finding.effect;
-    return !effect || effect->without <= thresholds::left_by_a_cure * effect->error;
+    return finding.effect.without <= thresholds::left_by_a_cure * finding.effect.error;
   });
   return findings;
 }

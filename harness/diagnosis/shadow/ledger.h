@@ -39,7 +39,8 @@ class Ledger {
   /// A step that the shadow joined late has too small an error, and only counts if that does harm.
   void end_step(Stage stage, bool is_partial);
 
-  /// Gives `patterns` their effects, and adds its own findings.
+  /// Drops the suspicions whose lines do not matter, gives the others the effects that it has
+  /// measured, and adds its own findings.
   [[nodiscard]] std::vector<Finding> with_measurements(std::vector<Finding> patterns) const;
 
   /// Over all steps, with their loss scales divided out.
@@ -71,6 +72,7 @@ class Ledger {
   };
   struct Test {
     int steps = 0;
+    bool was_followed = false;  ///< To something that the shadow measures.
     std::optional<Effect> help;
     Subject helped = Subject::gradients;
   };
@@ -79,6 +81,8 @@ class Ledger {
   void judge(Subject subject, const Deviation& deviation, History& history) const;
   void note_rounding(const Blame& gradients);
   void note_help(Subject subject, const Deviation& deviation);
+  /// False if its line, made exact, helps nothing that depends on it.
+  bool follow_up(Finding& suspicion) const;
   [[nodiscard]] std::vector<const std::pair<const Key, History>*> damaged() const;
 
   CodePlaces* places_;

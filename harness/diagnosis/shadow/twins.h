@@ -8,8 +8,8 @@
 #include <memory>
 #include <unordered_set>
 
+#include "harness/diagnosis/observed/by_memory.h"
 #include "harness/diagnosis/shadow/blame.h"
-#include "harness/diagnosis/shadow/by_memory.h"
 
 namespace amp_regress {
 

@@ -107,13 +107,13 @@ Finding finding_at(const Share* first, Subject subject, std::span<const Share> s
                    Effect effect, const CodePlaces& places) {
   const CodePlace& place = places[first->place];
   effect.subject = rule_of(subject).words;
-  effect.exact = origin_in_words(place.site, places);
+  std::string lines = origin_in_words(place.site, places);
   std::size_t others = shares.size() - 1;
   for (const Share& other : shares) {
     if (&other == first) continue;
-    effect.exact +=
-        (--others == 0 ? " and " : ", ") + place_in_words(places[other.place].site, places);
+    lines += (--others == 0 ? " and " : ", ") + place_in_words(places[other.place].site, places);
   }
+  effect.cure = fmt::format("with {} in fp32", lines);
   const FindingKind kind = kind_of_damage(subject, *first, places);
   effect.is_estimate = effect.is_estimate || place.reads_stored_rounding;
   const std::string consequence = effect.without > thresholds::left_by_a_cure * effect.error

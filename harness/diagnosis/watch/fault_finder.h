@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "harness/diagnosis/observed/allow_list.h"
+#include "harness/diagnosis/observed/by_memory.h"
 #include "harness/diagnosis/observed/observed_op.h"
 #include "harness/diagnosis/observed/scaler_tracker.h"
 #include "harness/diagnosis/observed/site_tracker.h"
-#include "harness/diagnosis/shadow/by_memory.h"
 
 namespace amp_regress {
 

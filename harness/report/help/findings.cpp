@@ -56,7 +56,7 @@ constexpr auto finding_table = std::to_array<HelpEntry>({
      .meaning = "Values that have to stay apart were rounded together. bf16 holds whole numbers "
                 "only up to 256, and fp16 up to 2,048.\nIt is a finding when distinct whole "
                 "numbers or evenly spaced values become equal, unless they only divide or are only "
-                "looked up, and when an id changes ahead of a test for equality. A column of a "
+                "looked up, or the fp32 shadow measures that the line is harmless. A column of a "
                 "model's input, such as a latitude, counts if its rounding is {feature} of its "
                 "spread. So do indices, and the buckets of positions or data, if {buckets} of them "
                 "differ from fp32's. Lost digits ahead of `sin`, `cos` or `grid_sample` have this "

@@ -75,7 +75,7 @@ class Fault(_AtSite):
         """The line at fault, and what happened there."""
 
 class Effect:
-    """What the fp32 shadow has measured of a finding.
+    """How much a finding matters.
 
     Examples:
         >>> layer = torch.nn.Embedding(1000, 1)
@@ -97,7 +97,7 @@ class Effect:
     without: float
     """The same error with the finding's lines in fp32."""
     is_estimate: bool
-    """Whether the run ended before a step could measure `without`."""
+    """Whether `without` is worked out, because no step could try it."""
 
 class Measured:
     gradient_error: float | None
@@ -132,8 +132,8 @@ class Finding(_AtSite):
     """All modules in which this line does the same, worst first."""
     advice: str
     """What usually cures it."""
-    effect: Effect | None
-    """The error with and without its line, where the fp32 shadow found that it matters."""
+    effect: Effect
+    """The error with and without its line."""
 
 class Margin(_AtSite):
     """How close one op came to overflow.

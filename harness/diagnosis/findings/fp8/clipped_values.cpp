@@ -25,7 +25,11 @@ void judge_clipping(std::span<const float> numbers, Format format, const Site& s
           fmt::format("{} of these values are clipped to {:g}, the largest in {}, which changes "
                       "the tensor by {}; its scale is {:.3g} times too high",
                       percent(numbers[1]), largest_of(format), name_of(format), percent(lost),
-                      numbers[2] / largest_of(format))};
+                      numbers[2] / largest_of(format)),
+      .effect = {.on = made_in(site.phase),
+                 .error = lost,
+                 .subject = "these values",
+                 .cure = "without the clipping"}};
   tally.note_damage(lasting_clip_rule, finding);
   if (lost >= thresholds::ruinous_clip && site.phase == Phase::forward) {
     tally.note_damage(ruinous_clip_rule, finding);

@@ -45,7 +45,11 @@ std::optional<Fp8Measurement> measure_fast_accumulation(const ObservedOp& op, co
                        .size = numbers[0],
                        .text = fmt::format("with use_fast_accum, these sums of {} fp8 products end "
                                            "{} away from what they are without it",
-                                           terms, percent(numbers[0]))});
+                                           terms, percent(numbers[0])),
+                       .effect = {.on = made_in(site.phase),
+                                  .error = numbers[0],
+                                  .subject = "the sums",
+                                  .cure = "without fast accumulation"}});
   };
   return Fp8Measurement{.numbers = (error / promoted.norm()).reshape({1}), .judge = judge};
 }

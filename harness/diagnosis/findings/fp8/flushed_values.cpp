@@ -56,7 +56,10 @@ void judge_flush(std::span<const float> numbers, Format format, const Site& site
                     {.site = site,
                      .size = numbers[0],
                      .text = fmt::format("{} of these values become zero in {}, because {}",
-                                         percent(numbers[0]), name_of(format), why)});
+                                         percent(numbers[0]), name_of(format), why),
+                     .effect = {.on = made_in(site.phase),
+                                .error = numbers[1],
+                                .subject = "on average, the rows or columns"}});
 }
 
 // Several times quicker than count_nonzero, which looks at one value at a time.

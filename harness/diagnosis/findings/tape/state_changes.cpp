@@ -1,10 +1,14 @@
 #include "harness/diagnosis/findings/tape/state_changes.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <iterator>
 #include <map>
 #include <ranges>
 #include <set>
+#include <utility>
+
 #include "harness/trace/finding_thresholds.h"
 
 namespace amp_regress {
@@ -222,9 +226,20 @@ void StateChange::add(double before, double exact, double after) {
   if (!std::isfinite(size) || size <= 0x1p-24 * std::abs(before)) return;
   wanted += size;
   ++count;
+  squares += size * size;
+  error += std::pow(after - exact, 2);
+  error_in_fp32 += std::pow(static_cast<float>(exact) - exact, 2);
   if (after != before) return;
   lost += size;
   largest_lost = std::max(largest_lost, size);
+}
+
+Effect StateChange::effect(std::string subject, std::string_view state) const {
+  return {.on = EffectOn::state,
+          .error = std::sqrt(error / squares),
+          .without = std::sqrt(error_in_fp32 / squares),
+          .subject = std::move(subject),
+          .cure = fmt::format("with the {} in fp32", state)};
 }
 
 Site StateChanges::site_of(const TapeOp& op) const {

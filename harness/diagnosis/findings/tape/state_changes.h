@@ -1,8 +1,11 @@
 // How a step changes the 16-bit tensors that outlive it.
 #pragma once
 
+#include <string>
+#include <string_view>
 #include <vector>
 
+#include "harness/diagnosis/findings/finding.h"
 #include "harness/diagnosis/findings/tape/tape.h"
 
 namespace amp_regress {
@@ -15,12 +18,18 @@ struct StateChange {
   double lost = 0;
   double largest_lost = 0;
   double count = 0;  ///< Of the exact changes that are not 0.
+  /// Sums of squares: of the exact changes, of their errors, and of the errors that fp32 would
+  /// make.
+  double squares = 0;
+  double error = 0;
+  double error_in_fp32 = 0;
   /// Its fp32 source is kept. That is how master weights begin, but they begin only once.
   bool keeps_source = false;
   std::optional<double> decay;  ///< The factor, where the op only multiplies the state by one.
 
   /// Adds one place of the sample.
   void add(double before, double exact, double after);
+  [[nodiscard]] Effect effect(std::string subject, std::string_view state) const;
 };
 
 struct StateChanges {

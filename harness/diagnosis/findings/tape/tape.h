@@ -32,9 +32,6 @@ struct TapeValue {
   bool outlives_tape = false;  ///< Its memory does.
   /// For a cast of a trained parameter, which has changed since.
   bool is_stale_cast = false;
-  /// For 16 bits that are older than the tape and not trained, such as a buffer's or a batch's.
-  std::span<const float> stored_sample;
-  std::size_t row_length = 1;
 };
 
 /// An argument or a result: a tensor, or a plain number.
