@@ -105,7 +105,7 @@ inline constexpr double culprits_share = 0.8;
 inline constexpr double left_by_a_cure = 0.5;
 
 /// A line does not matter if, with it exact, this share of every error is left. A lost discount or
-/// bound leaves 82% to 87%, but pushes the same way in every step.
+/// bound leaves 82% to 89%, but pushes the same way in every step.
 inline constexpr double left_by_no_help = 0.95;
 
 /// Of ReLU masks, signs and comparisons, about 0.5% differ in any bf16 run.

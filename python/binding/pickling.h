@@ -30,8 +30,7 @@ AMP_REGRESS_MEMBERS(TensorFacts, name, dtype, shape, range)
 AMP_REGRESS_MEMBERS(Fault, site, kind, inputs, result, limit, reference, loss_scale, swallowed_by,
                     showed_at, share)
 AMP_REGRESS_MEMBERS(Effect, on, error, without, is_estimate, subject, cure)
-AMP_REGRESS_MEMBERS(Finding, kind, cause, site, size, text, modules, made_at, fault, effect,
-                    is_suspicion)
+AMP_REGRESS_MEMBERS(Finding, kind, cause, site, size, text, modules, made_at, fault, effect, reach)
 AMP_REGRESS_MEMBERS(ModuleError, path, gradient_error)
 AMP_REGRESS_MEMBERS(ModuleOutput, path, error)
 AMP_REGRESS_MEMBERS(Measured, gradient_error, output_error, format, is_ordinary, modules, outputs,

@@ -18,6 +18,8 @@ struct ExaminedStep {
   std::vector<StateChanges> states;
 };
 
+inline Reach reach_from(const TapeOp& op) { return op.leaves_shadow ? Reach::part : Reach::all; }
+
 void find_lost_gradients(const ExaminedStep& step, Tally& tally);
 void find_lost_updates(const ExaminedStep& step, Tally& tally);
 void find_merged_values(const ExaminedStep& step, Tally& tally);

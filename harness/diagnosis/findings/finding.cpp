@@ -93,7 +93,8 @@ std::string rule_that_allows(const Finding& finding) {
 std::string describe(const Finding& finding) {
   // What follows a colon is the reason, which gets a line of its own.
   const std::size_t colon = finding.text.find(": ");
-  std::string text = located(finding.site, finding.text.substr(0, colon));
+  std::string text =
+      located(finding.site, finding.text.substr(0, colon), op_in_words(finding.site));
   if (const std::size_t others = finding.modules.size(); others > 1) {
     text +=
         fmt::format(" The same happens in {} other module{}.", others - 1, others == 2 ? "" : "s");
@@ -139,6 +140,8 @@ std::string op_in_words(const Site& site) {
       {"ne", "comparison"},     {"native_layer_norm", "layer norm"},
       {"mm", "matrix product"}, {"grid_sampler_2d", "`grid_sample`"}};
   std::string_view name = std::string_view(site.op).substr(site.op.rfind(':') + 1);
+  if (name.starts_with("the ")) return std::string(name);
+  if (name.starts_with("_foreach")) name.remove_prefix(std::size("_foreach") - 1);
   if (name.starts_with('_')) name.remove_prefix(1);
   if (name.ends_with('_')) name.remove_suffix(1);
   const auto noun = nouns.find(name);

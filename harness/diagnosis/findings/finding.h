@@ -41,9 +41,16 @@ struct Effect {
   EffectOn on = EffectOn::gradients;
   double error = 0;
   double without = 0;        ///< With the finding's lines exact.
-  bool is_estimate = false;  ///< No later step has tried them so.
+  bool is_estimate = false;  ///< No step has tried them so.
   std::string subject;       ///< "the gradients"
   std::string cure = "with this line in fp32";
+};
+
+/// How much of what depends on a finding's line the shadow has yet to measure, and can.
+enum class Reach : std::uint8_t {
+  none,  ///< Its effect stands as it is.
+  part,  ///< The shadow may measure a larger effect, but cannot clear the line.
+  all,   ///< It is no finding unless the shadow sees some effect.
 };
 
 struct Finding {
@@ -56,8 +63,7 @@ struct Finding {
   std::optional<Site> made_at;       ///< Of a running sum: the op that chose its format.
   std::optional<Fault> fault;        ///< The same, where it can be the place of a failed run.
   Effect effect;
-  /// Its damage only counts by what depends on it, so the shadow may find it harmless.
-  bool is_suspicion = false;
+  Reach reach = Reach::none;
 };
 
 /// The same for the same damage by the same line, in whichever module, run or process.

@@ -74,7 +74,7 @@ void GradientUnderflow::judge(Tally& tally) {
                        .text = text,
                        .fault = fault,
                        .effect = {.error = statistics[5], .subject = "this op's gradients"},
-                       .is_suspicion = true});
+                       .reach = Reach::all});
   }
 }
 

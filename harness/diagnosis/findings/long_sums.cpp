@@ -31,13 +31,14 @@ void judge_sum(const TapeOp& op, double error, const std::string& terms, const R
   const bool is_harmful =
       error >= thresholds::harmful_sum_error || (sum.terms > 0 && sum.counts && error > 0);
   if (!is_harmful) return tally.note_sound(long_sum_rule, site);
-  Finding finding{.site = site,
-                  .size = error,
-                  .text = fmt::format("a sum of {} terms is kept in {}, and ends {} away from the "
-                                      "exact sum of the same terms",
-                                      terms, name_of(op.result.format), percent(error)),
-                  .effect = {.on = made_in(site.phase), .error = error, .subject = "the sums"},
-                  .is_suspicion = site.phase == Phase::forward && op.matters};
+  Finding finding{
+      .site = site,
+      .size = error,
+      .text = fmt::format("a sum of {} terms is kept in {}, and ends {} away from the "
+                          "exact sum of the same terms",
+                          terms, name_of(op.result.format), percent(error)),
+      .effect = {.on = made_in(site.phase), .error = error, .subject = "the sums"},
+      .reach = site.phase == Phase::forward && op.matters ? reach_from(op) : Reach::none};
   if (sum.start != nullptr) finding.made_at = sum.start->site;
   tally.note_damage(long_sum_rule, std::move(finding));
 }

@@ -21,13 +21,16 @@ bool collapses(double constant, Format format) {
   return (rounded == 0 || rounded == 1) && rounded != std::abs(constant);
 }
 
-// It makes none of its changes. What that costs is for the shadow to find.
-Finding idle_constant(const Site& site, double size, std::string text) {
-  return {.site = site,
+// What that costs is for the shadow to find.
+Finding idle_constant(const TapeOp& op, double size, std::string text) {
+  return {.site = op.site,
           .size = size,
           .text = std::move(text),
-          .effect = {.on = EffectOn::outputs, .error = 1, .subject = "the constant's changes"},
-          .is_suspicion = true};
+          .effect = {.on = EffectOn::outputs,
+                     .error = 1,
+                     .is_estimate = true,
+                     .subject = "the changes that it should make"},
+          .reach = reach_from(op)};
 }
 
 void judge_decay(const StateChanges& state, const StateChange& change, Tally& tally) {
@@ -57,7 +60,7 @@ void judge_guard(const TapeOp& op, const TapeOperand& constant, Tally& tally) {
   const std::string text = fmt::format("the {} {:.8g} is {:g} in {}, and so are {} of the results",
                                        op.role == Role::clamp ? "bound" : "eps", constant.at(0),
                                        rounded, name_of(op.result.format), percent(share));
-  tally.note_damage(idle_constant_rule, idle_constant(op.site, share, text));
+  tally.note_damage(idle_constant_rule, idle_constant(op, share, text));
 }
 
 // A discount, or label smoothing. The factor is exact, but each product rounds back.
@@ -70,7 +73,7 @@ void judge_factor(const TapeOp& op, Tally& tally) {
   }
   const std::string text = fmt::format("a factor of {:.8g} acts as 1 in {}, and changes no value",
                                        factor, name_of(op.result.format));
-  tally.note_damage(idle_factor_rule, idle_constant(op.site, factor / 2, text));
+  tally.note_damage(idle_factor_rule, idle_constant(op, factor / 2, text));
 }
 
 // A batch seldom draws the first timesteps of a noise schedule, so the table itself is looked at.
@@ -96,9 +99,13 @@ void judge_schedule(const TapeOp& complement, const Tape& tape, Tally& tally) {
       "the first entries of a schedule are 1 in {}: for those steps, {} is exactly 0, and {} gets "
       "nothing to work on",
       name_of(origin->result.format), op_and_line(complement.site), op_in_words(use->site));
-  const Effect effect{.on = EffectOn::outputs, .error = 1, .subject = "those differences"};
-  tally.note_damage(idle_constant_rule,
-                    {.site = origin->site, .size = 1, .text = text, .effect = effect});
+  const Effect effect{.on = EffectOn::outputs,
+                      .error = 1,
+                      .is_estimate = true,
+                      .subject = "in those steps, its results"};
+  tally.note_damage(
+      idle_constant_rule,
+      {.site = origin->site, .size = 1, .text = text, .effect = effect, .reach = Reach::part});
 }
 
 // It multiplies again and again, so its distance from 1 is what counts.
@@ -150,7 +157,7 @@ void judge_constant(const TapeOp& op, double harmful_share, Tally& tally) {
   std::string text = fmt::format("the constant {:.8g} is {:g} in {}", example,
                                  round_to(op.result.format, example), name_of(op.result.format));
   if (count > 1) text += fmt::format(", like {} of those beside it", percent(share));
-  tally.note_damage(cast_constant_rule, idle_constant(op.site, share, text));
+  tally.note_damage(cast_constant_rule, idle_constant(op, share, text));
 }
 
 void judge_16_bit_op(const TapeOp& op, const std::vector<bool>& is_constant,

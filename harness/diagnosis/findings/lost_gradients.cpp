@@ -97,8 +97,10 @@ void judge_unscaling(const Tape& tape, Tally& tally) {
           "the gradients are divided by the loss scale a second time, so they end up {:g} times "
           "too small",
           1 / factor);
-      const Effect effect{
-          .error = 1 - factor, .subject = "the gradients", .cure = "without this division"};
+      const Effect effect{.error = 1 - factor,
+                          .is_estimate = true,
+                          .subject = "the gradients",
+                          .cure = "without this division"};
       tally.note_damage(unscaling_rule,
                         {.site = op.site, .size = 1 - factor, .text = text, .effect = effect});
     }

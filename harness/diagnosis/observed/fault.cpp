@@ -134,7 +134,7 @@ std::string describe(const Site& site) {
                      site.node.empty() ? "" : " in " + site.node);
 }
 
-std::string located(const Site& site, std::string_view what) {
+std::string located(const Site& site, std::string_view what, std::string_view op) {
   const auto& [source, caller] = site.code;
   const std::string path = module_in_words(site);
   const std::string place = source.file.empty() ? path : describe(source);
@@ -148,13 +148,13 @@ std::string located(const Site& site, std::string_view what) {
                                        site.rank ? fmt::format(" on rank {}", *site.rank) : "");
   text += quoted({.caller = caller});
   if (site.op.empty()) return fmt::format("{}  Found ahead of {}.", text, when);
-  return fmt::format("{}  The op is {}{}, in {}.", text, site.op,
+  return fmt::format("{}  The op is {}{}, in {}.", text, op,
                      path.empty() || path == place ? "" : " in " + path, when);
 }
 
 std::string summarize(const Fault& fault) {
   const SourceLine& source = fault.site.code.source;
-  std::string text = located(fault.site, what_happened(fault)) + '\n';
+  std::string text = located(fault.site, what_happened(fault), fault.site.op) + '\n';
   if (fault.kind == FaultKind::undefined && !fault.inputs.empty()) {
     text += line_of(fault.inputs.back());
   }

@@ -103,6 +103,6 @@ std::string summarize(const Fault& fault);
 std::string describe(const Site& site);
 
 /// "train.py:19: WHAT", that line's code, and the module, op and step. It has no final line end.
-std::string located(const Site& site, std::string_view what);
+std::string located(const Site& site, std::string_view what, std::string_view op);
 
 }  // namespace amp_regress

@@ -12,6 +12,10 @@
 namespace amp_regress {
 namespace {
 
+bool is_cure(const Effect& effect) {
+  return effect.without <= thresholds::left_by_a_cure * effect.error;
+}
+
 bool includes(const Suspect& suspect, int origin) {
   return std::ranges::binary_search(suspect, origin);
 }
@@ -32,7 +36,7 @@ void Ledger::choose_suspects(const std::vector<Finding>& patterns) {
   std::map<std::string, std::set<int>> origins;
   std::vector<std::string> identities;
   for (const Finding& finding : patterns) {
-    if (!finding.is_suspicion) continue;
+    if (finding.reach == Reach::none) continue;
     const auto [entry, is_new] = origins.try_emplace(identity_of(finding));
     entry->second.insert(places_->origin_of(finding.site));
     if (is_new) identities.push_back(entry->first);
@@ -144,7 +148,7 @@ void Ledger::note_help(Subject subject, const Deviation& deviation) {
     // A part, such as one module, is only quoted if the line is no cure for the whole.
     const auto merit = [](Subject of, const Effect& effect) {
       return std::tuple(
-          effect.without <= thresholds::left_by_a_cure * effect.error,
+          is_cure(effect),
           of >= Subject::gradients && of < Subject::integers && of != Subject::variation,
           effect.error - effect.without);
     };
@@ -212,11 +216,12 @@ bool Ledger::follow_up(Finding& suspicion) const {
   const auto found = tests_.find(identity_of(suspicion));
   if (found == tests_.end()) return true;
   const Test& test = found->second;
+  if (suspicion.reach == Reach::part && !(test.help && is_cure(*test.help))) return true;
   if (!test.help) return !test.was_followed;
   suspicion.effect = *test.help;
   suspicion.effect.subject = rule_of(test.helped).words;
   suspicion.effect.cure = "with " + origin_in_words(suspicion.site, *places_) + " in fp32";
-  suspicion.is_suspicion = false;
+  suspicion.reach = Reach::none;
   return true;
 }
 
@@ -224,7 +229,7 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
   std::vector<Finding> findings;
   std::set<int> named;
   for (Finding& finding : patterns) {
-    if (finding.is_suspicion && !follow_up(finding)) continue;
+    if (finding.reach != Reach::none && !follow_up(finding)) continue;
     named.insert(places_->origin_of(finding.site));
     findings.push_back(std::move(finding));
   }
@@ -236,7 +241,8 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
     for (const Finding& one : own) {
       const int origin = places_->origin_of(one.site);
       for (Finding& other : findings) {
-        if (places_->origin_of(other.site) == origin && std::exchange(other.is_suspicion, false)) {
+        if (places_->origin_of(other.site) == origin &&
+            std::exchange(other.reach, Reach::none) != Reach::none) {
           other.effect = one.effect;
         }
       }
@@ -247,9 +253,7 @@ std::vector<Finding> Ledger::with_measurements(std::vector<Finding> patterns) co
     named.insert(culprit.origins.begin(), culprit.origins.end());
   }
   // A line that makes only a small part of an error comes after those that make most of one.
-  std::ranges::stable_partition(findings, [](const Finding& finding) {
-    return finding.effect.without <= thresholds::left_by_a_cure * finding.effect.error;
-  });
+  std::ranges::stable_partition(findings, is_cure, &Finding::effect);
   return findings;
 }
 

@@ -79,3 +79,37 @@ def test_merged_positions_count_by_what_depends_on_them(weights_of, expected):
 def test_a_long_sum_counts_by_what_depends_on_it(weight, expected):
     loop = weighted_by(lambda _: 1 + weight * sum(torch.rand(700, 1).to(BF16)).float())
     assert [each.kind for each in findings_of(*loop)] == expected
+
+
+def on_the_side(values):
+    return 1 + values.float() / 1e6
+
+
+def padding_masked(_):
+    ids = torch.tensor([50256, 17] * 256).to(BF16)
+    return on_the_side(ids) * (ids.float() != 50256)
+
+
+def equal_times_paired(_):
+    times = (torch.arange(512.0) + 1000).to(BF16)
+    return on_the_side(times) * (times[:, None] == times).float().sum(1)
+
+
+def future_masked(_):
+    times = (torch.arange(512.0) + 1000).to(BF16)
+    return on_the_side(times) * (times[:, None] >= times).float().mean(1)
+
+
+def divided_by_a_number(_):
+    count = sum(torch.rand(700, 1).to(BF16))
+    return on_the_side(count) / count.item()
+
+
+@pytest.mark.parametrize(
+    "weights_of", [padding_masked, equal_times_paired, future_masked, divided_by_a_number]
+)
+def test_a_harmless_use_does_not_clear_a_line_whose_other_use_is_not_followed(weights_of):
+    (finding, *_) = findings_of(*weighted_by(weights_of))
+    assert finding.code.endswith(("to(BF16)", "to(BF16))"))
+    assert finding.effect.error > 0.1
+    assert "aten::" not in str(finding)

@@ -80,7 +80,7 @@ def small_random_steps(dtype):
     return classifying(after=lambda _: weights.add_(torch.randn_like(weights), alpha=1e-6))
 
 
-@variant("cancellation")
+@variant("merged_values")
 def stored_ramp(dtype):
     bias = (torch.arange(1024.0) / 2).to(dtype)
     return classifying(lambda x, _: x + ((x @ x.T) + bias).softmax(-1) @ x, rows=1024)

@@ -58,7 +58,7 @@ void judge_flush(std::span<const float> numbers, Format format, const Site& site
                      .text = fmt::format("{} of these values become zero in {}, because {}",
                                          percent(numbers[0]), name_of(format), why),
                      .effect = {.on = made_in(site.phase),
-                                .error = numbers[1],
+                                .error = numbers[4],
                                 .subject = "on average, the rows or columns"}});
 }
 
@@ -89,12 +89,18 @@ Fp8Measurement measure_flushed_values(const at::Tensor& wide, const at::Tensor& 
   const at::Tensor sizes = values.abs();
   const at::Tensor lost = sizes * (computable(narrow).reshape(values.sizes()) == 0);
   const at::Tensor flushed = lost.count_nonzero().to(at::kFloat);
-  const at::Tensor by_rows = loss_by_line(sizes, lost, 1) * ~has_softmax_lines(values, sizes, 0);
-  const at::Tensor by_columns = loss_by_line(sizes, lost, 0) * ~has_softmax_lines(values, sizes, 1);
+  const at::Tensor rows_count = ~has_softmax_lines(values, sizes, 0);
+  const at::Tensor columns_count = ~has_softmax_lines(values, sizes, 1);
   // A tensor that loses much of its whole size has lost it along both axes.
-  const at::Tensor size = at::stack({by_rows, by_columns, lost.sum() / sizes.sum()}).max();
-  measurement.numbers =
-      at::stack({flushed / sizes.count_nonzero(), size, sizes.max(), lost.sum() / flushed});
+  const auto share_of = [&](const at::Tensor& whole, const at::Tensor& part) {
+    return at::stack({loss_by_line(whole, part, 1) * rows_count,
+                      loss_by_line(whole, part, 0) * columns_count, part.sum() / whole.sum()})
+        .max();
+  };
+  const at::Tensor largest = sizes.max();
+  measurement.numbers = at::stack(
+      {flushed / sizes.count_nonzero(), share_of(sizes, lost), largest, lost.sum() / flushed,
+       share_of((sizes / largest).square(), (lost / largest).square()).sqrt()});
   return measurement;
 }
 

@@ -11,6 +11,17 @@ double factor_at(const TapeOp& op, std::size_t index, std::size_t place) {
   return index < op.inputs.size() ? op.inputs[index].at(place) : 1;
 }
 
+bool leaves_shadow(const TapeOp& op, const Tape& tape) {
+  if (op.site.phase == Phase::backward) return false;
+  if (op.result.is_number() || op.result.is_integer) return true;
+  if (op.role == Role::product || std::ranges::any_of(op.inputs, &TapeOperand::requires_grad)) {
+    return false;
+  }
+  const std::vector<int>& readers = tape.values[op.result.value].readers;
+  return readers.empty() ||
+         std::ranges::any_of(readers, [&](int reader) { return tape.ops[reader].leaves_shadow; });
+}
+
 }  // namespace
 
 const TapeOperand* TapeOp::input(std::string_view argument) const {
@@ -106,6 +117,7 @@ void Tape::link() {
   const auto is_backward = [](const TapeOp& op) { return op.site.phase == Phase::backward; };
   const bool trains = std::ranges::any_of(ops, is_backward);
   for (TapeOp& op : ops | std::views::reverse) {
+    op.leaves_shadow = leaves_shadow(op, *this);
     op.matters = !trains || is_backward(op);
     if (op.matters || op.result.is_number()) continue;
     const auto matters = [&](int reader) { return ops[reader].matters; };

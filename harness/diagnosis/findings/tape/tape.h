@@ -32,6 +32,9 @@ struct TapeValue {
   bool outlives_tape = false;  ///< Its memory does.
   /// For a cast of a trained parameter, which has changed since.
   bool is_stale_cast = false;
+  /// For 16 bits that are older than the tape and not trained, such as a buffer's or a batch's.
+  std::span<const float> stored_sample;
+  std::size_t row_length = 1;
 };
 
 /// An argument or a result: a tensor, or a plain number.
@@ -70,6 +73,9 @@ struct TapeOp {
   bool in_module = false;
   /// Whether training depends on it. A statistic for the log does not; in inference, all ops do.
   bool matters = false;
+  /// Ahead of any network, its result decides a comparison, becomes an integer or a Python number,
+  /// or is left for later. The shadow does not follow an error through those.
+  bool leaves_shadow = false;
 
   [[nodiscard]] const TapeOperand* input(std::string_view argument) const;
   [[nodiscard]] double number(std::string_view argument, double otherwise) const;
@@ -93,7 +99,7 @@ struct Tape {
   [[nodiscard]] const TapeOp* maker_of(const TapeOperand& operand) const;
   /// The value that `value` is a copy of, back through all copies that lose no digit.
   [[nodiscard]] int original_of(int value) const;
-  /// Fills in `TapeValue::readers` and `TapeOp::matters`.
+  /// Fills in `TapeValue::readers`, `TapeOp::matters` and `TapeOp::leaves_shadow`.
   void link();
 };
 

@@ -178,6 +178,7 @@ void TapeWriter::write_entry(const ObservedOp& op, const OpCall& call,
   has_16_bits_ =
       has_16_bits_ || entry.gives_16_bits() || std::ranges::any_of(entry.inputs, is_narrow);
   take_samples(op, entry, tensors);
+  if (phase == Phase::forward && entry.role != Role::product) sample_stored(entry, tensors);
   const bool can_be_named =
       !entry.result.sample.empty() || entry.role == Role::unscale ||
       (phase == Phase::forward  ? has_16_bits_
@@ -235,6 +236,18 @@ void TapeWriter::sample_elementwise(TapeOp& entry, const Tensors& tensors) {
     const at::Tensor& input = tensors.inputs[i];
     if (!input.defined() || !at::is_expandable_to(input.sizes(), sizes)) continue;
     entry.inputs[i].sample = readings_.sample_of(input, sizes).values;
+  }
+}
+
+void TapeWriter::sample_stored(const TapeOp& entry, const Tensors& tensors) {
+  for (std::size_t i = 0; i < entry.inputs.size(); ++i) {
+    TapeOperand input = entry.inputs[i];
+    if (!is_16_bit(input.format) || input.requires_grad) continue;
+    TapeValue& value = tape_.values[input.value];
+    if (value.maker != nowhere || value.is_trained || !value.stored_sample.empty()) continue;
+    sample(input, tensors.inputs[i]);
+    value.stored_sample = input.sample;
+    value.row_length = input.row_length;
   }
 }
 

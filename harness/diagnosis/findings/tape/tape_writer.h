@@ -60,6 +60,7 @@ class TapeWriter {
                  TapeOp& entry, Tensors& tensors);
   void take_samples(const ObservedOp& op, TapeOp& entry, const Tensors& tensors);
   void sample_elementwise(TapeOp& entry, const Tensors& tensors);
+  void sample_stored(const TapeOp& entry, const Tensors& tensors);
   void sample_again_in_fp32(const ObservedOp& op, TapeOp& entry, const Tensors& tensors);
   void sample(TapeOperand& operand, const at::Tensor& tensor);
   int value_in(const at::Tensor& tensor);
