@@ -146,6 +146,13 @@ def _type_as(tensor: torch.Tensor, other: torch.Tensor) -> Any:
     return _call_placed(_TENSOR.type_as, (tensor, other), {})
 
 
+def _tolist(tensor: torch.Tensor) -> Any:
+    """As on CUDA, this begins with a copy to the host, so a watch sees the values leave."""
+    if tensor.is_floating_point() and _is_on_gpu(tensor):
+        tensor = _to(tensor.detach(), _CPU)
+    return _call_placed(_TENSOR.tolist, (tensor,), {})
+
+
 def _pin(tensor: torch.Tensor, *_: Any, **__: Any) -> Any:
     if place_of(tensor) == Place.pinned:
         return tensor
@@ -161,6 +168,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _TENSOR.is_cuda.__get__: lambda tensor: tensor.is_cuda or _is_on_gpu(tensor),
     _TENSOR.is_pinned: lambda tensor, *_, **__: place_of(tensor) == Place.pinned,
     _TENSOR.pin_memory: _pin,
+    _TENSOR.tolist: _tolist,
     _TENSOR.type: _type,
     _TENSOR.type_as: _type_as,
     parse_to: _reading_device(parse_to),

@@ -105,8 +105,14 @@ def divided_by_a_number(_):
     return on_the_side(count) / count.item()
 
 
+def parities_in_python(_):
+    times = (torch.arange(512.0, device="cuda") + 1000).to(BF16)
+    return on_the_side(times) * torch.tensor([1 + each % 2 for each in times.tolist()]).cuda()
+
+
 @pytest.mark.parametrize(
-    "weights_of", [padding_masked, equal_times_paired, future_masked, divided_by_a_number]
+    "weights_of",
+    [padding_masked, equal_times_paired, future_masked, divided_by_a_number, parities_in_python],
 )
 def test_a_harmless_use_does_not_clear_a_line_whose_other_use_is_not_followed(weights_of):
     (finding, *_) = findings_of(*weighted_by(weights_of))
