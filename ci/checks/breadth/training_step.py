@@ -13,6 +13,7 @@ import torch
 
 import amp_regress
 from ci.checks.breadth.architecture import Architecture
+from ci.checks.breadth.confirmation import is_confirmed
 
 
 class Outcome(enum.Enum):
@@ -85,7 +86,10 @@ def _emulated_step(
         if watch.findings:
             first = watch.findings[0]
             place = f"{Path(first.file or '').name}:{first.line}"
-            is_true = first.kind == "lost_gradients" and trained - _trained(model)
+            if first.kind == "lost_gradients":
+                is_true = bool(trained - _trained(model))
+            else:
+                is_true = is_confirmed(architecture, model, dtype, first.module)
             outcome = Outcome.TRUE_FAULT if is_true else Outcome.FALSE_ALARM
             return Result(outcome, f"{first.kind}, {place}, {first.op}: {first.text}")
         return Result(Outcome.HEALTHY if is_sound else Outcome.MISSED)
@@ -101,6 +105,9 @@ def _in_precision(
     try:
         return _emulated_step(architecture, model, trained, dtype)
     except Exception as error:
+        # CUDA refuses a mask value that the dtype cannot hold, where the CPU makes it infinite.
+        if "without overflow" in str(error):
+            return Result(Outcome.TRUE_FAULT, _first_line(error))
         is_own = _raises_under_cpu_autocast(architecture, model, dtype, error)
         return Result(Outcome.REFUSES_AUTOCAST if is_own else Outcome.ERROR, _first_line(error))
 
