@@ -8,7 +8,8 @@ import torch
 import amp_regress
 from ci.checks.breadth.architecture import Architecture
 
-_RUINOUS_GAP = 0.2
+# Below the first, a sound attention block in fp32 may halve the gap too.
+_NOTABLE_GAP, _RUINOUS_GAP = 0.01, 0.2
 
 
 def _gradients(
@@ -31,10 +32,12 @@ def _gradients(
 def is_confirmed(
     architecture: Architecture, model: torch.nn.Module, dtype: torch.dtype, module: str
 ) -> bool:
-    """The gradients are far from fp32's, or get twice as near with that module in fp32."""
+    """The gradients are far from fp32's, or that module makes half of a notable gap."""
     in_every_layer = re.sub(r"\.\d+\.", ".*.", module)
     with amp_regress.emulate("a100"):
         exact = _gradients(architecture, model, torch.float32)
-        gap = (_gradients(architecture, model, dtype) - exact).norm()
-        left = (_gradients(architecture, model, dtype, in_every_layer) - exact).norm()
-    return bool(gap >= _RUINOUS_GAP * exact.norm() or left <= gap / 2)
+        gap, left = (
+            (_gradients(architecture, model, dtype, in_fp32) - exact).norm() / exact.norm()
+            for in_fp32 in ("", in_every_layer)
+        )
+    return bool(gap >= _RUINOUS_GAP or (gap >= _NOTABLE_GAP and left <= gap / 2))
