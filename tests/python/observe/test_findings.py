@@ -173,6 +173,11 @@ def test_a_variance_is_a_finding_unless_it_is_only_logged(in_loss):
     )
 
 
+caches_without_gradient = pytest.mark.skipif(
+    torch.__version__ >= "2.11", reason="autocast keeps the gradient of a cast under no_grad"
+)
+
+
 def cached_without_gradient():
     model = nn.Sequential(nn.LayerNorm(16), perceptron())
 
@@ -211,7 +216,12 @@ def unscaled_by_hand_too():
             "updates_rounded_away",
             "fp32_state",
         ),
-        (cached_without_gradient, "autocast_cache", "no_autocast_cache"),
+        pytest.param(
+            cached_without_gradient,
+            "autocast_cache",
+            "no_autocast_cache",
+            marks=caches_without_gradient,
+        ),
         (lambda: REPORTS["stale_cache"][0](False), "autocast_cache", "no_autocast_cache"),
         (unscaled_by_hand_too, "unscaled_twice", "unscale_once"),
         (lambda: REPORTS["close_distributions"][0](False), "lost_precision", "fp32_lines"),
@@ -271,6 +281,7 @@ def test_a_loss_near_zero_or_a_noisy_one_has_not_diverged(name):
     assert amp_regress.explain(*loop, search=False, max_divergence=1e-3).outcome == "diverged"
 
 
+@caches_without_gradient
 def test_a_run_that_learns_nothing_has_diverged_from_every_sound_run():
     model, step, batches = cached_without_gradient()
     answer = amp_regress.explain(model, step, batches, steps=20, search=False)

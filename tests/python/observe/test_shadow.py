@@ -94,12 +94,19 @@ def test_the_gradient_error_is_that_of_a_run_in_fp32(name, dtype, monkeypatch):
     assert "Not checked" not in str(watch)
 
 
-def test_tf32_is_measured_and_fp32_is_not(monkeypatch):
+@pytest.fixture
+def products():
+    """monkeypatch cannot restore these switches, which are no real attributes."""
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_tf32_is_measured_and_fp32_is_not(products):
     model, x = perceptron().cuda(), torch.randn(32, 16)
     with amp_regress.watch(model) as watch:
         exact = gradients_of(model, x, None)
     assert watch.gradient_error is None
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    products.allow_tf32 = True
     with amp_regress.watch(model) as watch:
         rounded = gradients_of(model, x, None)
     assert watch.gradient_error == pytest.approx(distance(rounded, exact), rel=0.01)
@@ -260,8 +267,8 @@ def test_a_nan_that_is_never_selected_is_no_fault():
 
 
 @pytest.mark.parametrize("allows_tf32", [False, True])
-def test_a_modest_error_counts_once_an_op_has_magnified_it(allows_tf32, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allows_tf32)
+def test_a_modest_error_counts_once_an_op_has_magnified_it(allows_tf32, products):
+    products.allow_tf32 = allows_tf32
     positions, rates = torch.arange(9000.0, 9032)[:, None], torch.linspace(0.1, 1, 32)[None]
 
     def turned(h):
