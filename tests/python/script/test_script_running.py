@@ -109,7 +109,8 @@ def test_a_syntax_error(project):
 def test_a_bad_call_gets_one_line(project, arguments, message):
     project.write("idle.py", HEAD + "model = nn.Linear(2, 2); torch.optim.SGD(model.parameters())")
     project.write("backing_off.py", TRAINING.replace("=64", "=2**40"))
-    result = project.run(arguments, 2)
+    # A warm run that reaches its end gets Triton's report of leaks, which no user's first run has.
+    result = project.run(arguments, 2, is_cold=arguments == "idle.py")
     (line,) = result.stderr.strip().splitlines()
     assert message in line
     assert result.answer is None or result.answer["status"] == 2

@@ -99,9 +99,10 @@ class Project:
         paths = (each for each in self.folder.rglob("*") if each.is_file())
         return {str(each.relative_to(self.folder)): each.read_bytes() for each in paths}
 
-    def run(self, arguments, status, **environment):
+    def run(self, arguments, status, is_cold=False, **environment):
         """`amp_regress python`."""
-        return self._call("python", arguments, status, environment, _server().address)
+        server = None if is_cold else _server().address
+        return self._call("python", arguments, status, environment, server)
 
     def check(self, arguments, status, is_cold=False, **environment):
         """`amp_regress check`. A cold one imports PyTorch in each process, as a user's does."""
