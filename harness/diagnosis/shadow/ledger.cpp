@@ -201,12 +201,17 @@ std::vector<const std::pair<const Ledger::Key, Ledger::History>*> Ledger::damage
   for (const auto& entry : histories_) {
     const History& history = entry.second;
     if (!history.culprit || (history.needs_inference && trains_)) continue;
-    const bool was_refuted = history.culprit->effect.is_estimate &&
-                             (history.was_refuted || needs_test(entry.first.first));
+    const Effect& effect = history.culprit->effect;
+    // A deep, fresh network magnifies the roundings of all its layers, and the first ones most.
+    const Share& first = history.culprit->shares[0];
+    const bool may_be_chaos = effect.on == EffectOn::gradients && first.magnifier < 0 &&
+                              places_->origin(first.origin).is_layer;
+    const bool was_refuted = effect.is_estimate &&
+                             (history.was_refuted || may_be_chaos || needs_test(entry.first.first));
     const bool persists =
         2 * history.damaged_steps >= history.steps || history.latest_in_a_row >= 2;
     // An estimate only stands if no later step could have tested it.
-    const bool has_faded = history.culprit->effect.is_estimate && history.latest_in_a_row == 0;
+    const bool has_faded = effect.is_estimate && history.latest_in_a_row == 0;
     if (persists && !was_refuted && !has_faded) all.push_back(&entry);
   }
   return all;
