@@ -25,6 +25,7 @@ void define_diagnosis(py::module_& module) {
   });
   module.def("read_python_frames", &read_python_frames);
   module.def("visit_frames", &visit_frames);
+  py::class_<LearningRate>(module, "LearningRate").def(py::init<double, double>());
   py::class_<WatchOptions>(module, "WatchOptions")
       .def(py::init([](const std::vector<std::string>& allow, bool names_models,
                        std::optional<int> rank, bool defers_cpu, bool reads_once_a_step) {
@@ -63,6 +64,7 @@ void define_diagnosis(py::module_& module) {
       .def("name_tensors", &Watch::name_tensors)
       .def("begin_step", &Watch::begin_step)
       .def("set_loss_scale", &Watch::set_loss_scale)
+      .def("note_learning_rates", &Watch::note_learning_rates)
       .def("first_fault", &Watch::first_fault)
       .def("findings", &Watch::findings)
       .def("transfers",

@@ -12,9 +12,11 @@ namespace amp_regress {
 
 /// A tape, and what several detectors need to know of it.
 struct ExaminedStep {
-  explicit ExaminedStep(const Tape& linked) : tape(linked), states(state_changes_in(linked)) {}
+  ExaminedStep(const Tape& linked, double growth)
+      : tape(linked), rate_growth(growth), states(state_changes_in(linked, growth)) {}
 
   const Tape& tape;
+  double rate_growth;  ///< As `WarmUp::growth` gives it.
   std::vector<StateChanges> states;
 };
 

@@ -34,6 +34,7 @@ void FindingSearch::note(const ObservedOp& op, const OpCall& call, double loss_s
   if (gives_16_bits && known_ops_.emplace(&op.schema(), sites_.phase()).second) writes_ = true;
   if (writes_) writer_.write(op, call);
   if (is_whole_step_) opaque_updates_.note(op, sites_);
+  resting_weights_.note(op, sites_, readings_);
   fp8_.note(op, call, is_whole_step_);
   shadow_.note(op, call, loss_scale);
   if (looks_for_underflow_ && sites_.phase() == Phase::backward && !op.inputs().empty()) {
@@ -43,7 +44,7 @@ void FindingSearch::note(const ObservedOp& op, const OpCall& call, double loss_s
 
 void FindingSearch::examine(Tally& tally) {
   if (!writes_) return;
-  const ExaminedStep step(writer_.tape());
+  const ExaminedStep step(writer_.tape(), warm_up_.growth());
   find_lost_updates(step, tally);
   find_long_sums(step, tally);
   if (!is_whole_step_) return;  // The rest have to know where each value came from.
@@ -55,11 +56,14 @@ void FindingSearch::examine(Tally& tally) {
 void FindingSearch::end_step() {
   fp8_.end_step();
   shadow_.end_step();
-  if (!writes_) return;
-  examine(tally_);
-  opaque_updates_.end_step(sites_, tally_);
-  tally_.end_step();
-  writer_.clear();
+  if (writes_) {
+    examine(tally_);
+    opaque_updates_.end_step(sites_, warm_up_.growth(), tally_);
+    tally_.end_step();
+    writer_.clear();
+  }
+  resting_weights_.end_step(warm_up_.rests());
+  warm_up_.end_step();
 }
 
 void FindingSearch::begin_step(int count) {
@@ -67,7 +71,7 @@ void FindingSearch::begin_step(int count) {
   // Behind a layer that starts at zero, the first updates are tiny. A short run has to show more.
   const bool has_early_loss =
       count < 4 && std::ranges::count(findings, FindingKind::lost_updates, &Finding::kind) > 0;
-  writes_ = is_whole_step_ = is_examined(count) || has_early_loss;
+  writes_ = is_whole_step_ = is_examined(count) || has_early_loss || resting_weights_.are_awaited();
   looks_for_underflow_ = is_examined_for_underflow(count);
   shadow_.begin_step(count, findings);
 }
@@ -79,6 +83,7 @@ Measured FindingSearch::measured() const {
         "small damage late in a very long step, where only the fp32 shadow looked for large "
         "errors");
   }
+  if (std::optional<std::string> gap = resting_weights_.gap()) measured.gaps.push_back(*gap);
   return measured;
 }
 

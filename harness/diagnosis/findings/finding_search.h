@@ -11,8 +11,10 @@
 #include "harness/diagnosis/findings/gradient_underflow.h"
 #include "harness/diagnosis/findings/kept_overflows.h"
 #include "harness/diagnosis/findings/opaque_updates.h"
+#include "harness/diagnosis/findings/resting_weights.h"
 #include "harness/diagnosis/findings/tally.h"
 #include "harness/diagnosis/findings/tape/tape_writer.h"
+#include "harness/diagnosis/findings/warm_up.h"
 #include "harness/diagnosis/shadow/shadow.h"
 
 namespace amp_regress {
@@ -34,6 +36,8 @@ class FindingSearch {
     clipping_.note(op, sites_, scaler, tally_);
     kept_overflows_.note(op, sites_, tally_);
   }
+
+  void note_rates(const std::vector<LearningRate>& rates) { warm_up_.note(rates); }
 
   /// Call after `judge_readings`, and before the readings are cleared.
   void end_step();
@@ -69,6 +73,8 @@ class FindingSearch {
   EarlyClipping clipping_;
   KeptOverflows kept_overflows_;
   OpaqueUpdates opaque_updates_;
+  RestingWeights resting_weights_;
+  WarmUp warm_up_;
   Tally tally_;
   bool writes_ = true;
   bool is_whole_step_ = true;

@@ -23,6 +23,10 @@ void judge_update(const Site& site, const StateChange& change, double share, For
                   Updated what, Tally& tally) {
   const Rule& rule = change.keeps_source ? repeated_loss_rule : lost_update_rule;
   if (share < thresholds::harmful_update_loss) return tally.note_sound(rule, site);
+  const bool may_outgrow_it =
+      change.growth > 1 &&
+      share * change.lost_for_good < thresholds::harmful_update_loss * change.lost;
+  if (may_outgrow_it) return;
   const std::string dtype(name_of(format));
   const std::string_view state =
       std::array{"weights", "state", "running statistics"}.at(static_cast<std::size_t>(what));
@@ -103,15 +107,15 @@ double fused_step_at(const TapeOp& op, std::size_t place) {
   return rate * mean / (std::sqrt(square) + op.number("eps", 0));
 }
 
-void judge_fused_step(const TapeOp& op, const Tape& tape, Tally& tally) {
+void judge_fused_step(const TapeOp& op, const ExaminedStep& step, Tally& tally) {
   if (op.number("found_inf", 0) != 0) return;
-  StateChange change;
+  StateChange change{.op = &op, .growth = step.rate_growth};
   for (std::size_t i = 0; i < op.result.sample.size(); ++i) {
     const double before = op.inputs[0].at(i);
     change.add(before, before - fused_step_at(op, i), op.result.at(i));
   }
   if (change.wanted == 0) return;
-  const StateChanges state{.state = &tape.values[op.inputs[0].value]};
+  const StateChanges state{.state = &step.tape.values[op.inputs[0].value]};
   judge_update(state.site_of(op), change, change.lost / change.wanted, op.result.format,
                Updated::weights, tally);
 }
@@ -163,7 +167,7 @@ void find_lost_updates(const ExaminedStep& step, Tally& tally) {
   }
   for (const TapeOp& op : step.tape.ops) {
     const bool is_fused = op.role == Role::fused_adam || op.role == Role::fused_sgd;
-    if (is_fused && op.gives_16_bits()) judge_fused_step(op, step.tape, tally);
+    if (is_fused && op.gives_16_bits()) judge_fused_step(op, step, tally);
     if (op.role == Role::batch_norm) judge_batch_norm(op, tally);
   }
 }

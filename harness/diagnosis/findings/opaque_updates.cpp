@@ -48,6 +48,11 @@ std::optional<UpdateLoss> loss_between(const at::Tensor& before, const at::Tenso
   return UpdateLoss{.share = std::min(unchanged, 1 - made / wanted), .wanted = wanted};
 }
 
+double share_that_loses(const at::Tensor& weights, double update) {
+  const at::Tensor updated = (weights.to(at::kFloat) + update).to(weights.scalar_type());
+  return updated.eq(weights).to(at::kDouble).mean().item<double>();
+}
+
 }  // namespace
 
 void OpaqueUpdates::note(const ObservedOp& op, const SiteTracker& sites) {
@@ -84,7 +89,7 @@ void OpaqueUpdates::note(const ObservedOp& op, const SiteTracker& sites) {
                            .site = std::move(site)});
 }
 
-void OpaqueUpdates::end_step(const SiteTracker& sites, Tally& tally) {
+void OpaqueUpdates::end_step(const SiteTracker& sites, double rate_growth, Tally& tally) {
   const PlainOps plain;
   for (auto& [memory, weights] : std::exchange(weights_, {})) {
     const at::Tensor& parameter = weights.parameter;
@@ -101,6 +106,10 @@ void OpaqueUpdates::end_step(const SiteTracker& sites, Tally& tally) {
     if (site.code.source.file.empty()) site.code = sites.code();
     if (loss->share < thresholds::harmful_update_loss) {
       tally.note_sound(opaque_update_rule, site);
+      continue;
+    }
+    if (rate_growth > 1 && share_that_loses(weights.before, rate_growth * loss->wanted) <
+                               thresholds::harmful_update_loss) {
       continue;
     }
     const std::string dtype(dtype_name(parameter.scalar_type()));

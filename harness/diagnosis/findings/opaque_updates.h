@@ -15,7 +15,8 @@ class OpaqueUpdates {
  public:
   /// For each op of a step that is examined.
   void note(const ObservedOp& op, const SiteTracker& sites);
-  void end_step(const SiteTracker& sites, Tally& tally);
+  /// `rate_growth` is as `WarmUp::growth` gives it.
+  void end_step(const SiteTracker& sites, double rate_growth, Tally& tally);
 
  private:
   struct Weights {

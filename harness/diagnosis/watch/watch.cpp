@@ -144,6 +144,10 @@ void Watch::set_loss_scale(double scale, bool is_dynamic) {
   observations_->scaler.set_loss_scale(scale, is_dynamic);
 }
 
+void Watch::note_learning_rates(const std::vector<LearningRate>& rates) {
+  observations_->findings.note_rates(rates);
+}
+
 std::optional<Fault> Watch::first_fault() const {
   observations_->catch_up();
   return observations_->faults.first_fault();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "harness/diagnosis/findings/finding.h"
+#include "harness/diagnosis/findings/warm_up.h"
 #include "harness/diagnosis/observed/allow_list.h"
 #include "harness/diagnosis/observed/fault.h"
 #include "harness/diagnosis/shadow/measured.h"
@@ -56,6 +57,10 @@ class Watch {
   /// are not faults. Without this call, that is only known once the scaler has checked the
   /// gradients.
   void set_loss_scale(double scale, bool is_dynamic);
+
+  /// Ahead of each optimiser's update. Updates that only a warm-up loses are then no finding, even
+  /// in a run that ends before it does.
+  void note_learning_rates(const std::vector<LearningRate>& rates);
 
   /// The first op that made a non-finite value that matters. Not a deliberate -inf mask, a value
   /// that a `where` discards, or a gradient overflow that a dynamic scaler skips.

@@ -24,6 +24,17 @@ def leave_module(watch: diagnosis.Watch, output: Any) -> None:
         watch.note_outputs([part for part in parts if isinstance(part, torch.Tensor)])
 
 
+def note_learning_rates(watch: diagnosis.Watch, optimizer: Optimizer) -> None:
+    """A rate that is a tensor counts as not rising, since reading it would wait for the GPU."""
+    rates = []
+    for group in optimizer.param_groups:
+        now = group.get("lr")
+        full = group.get("max_lr", group.get("initial_lr", now))
+        is_known = isinstance(now, int | float) and isinstance(full, int | float)
+        rates.append(diagnosis.LearningRate(*((now, full) if is_known else (1, 1))))
+    watch.note_learning_rates(rates)
+
+
 class ModuleFeed(Listener):
     """For a watch whose owner tells it of steps, scales and tensors."""
 
@@ -64,6 +75,7 @@ class LoopFeed(ModuleFeed):
         self._watch.set_loss_scale(scale, True)
 
     def on_update(self, update: Update) -> None:
+        note_learning_rates(self._watch, update.optimizer)
         # An optimiser makes its state during its first step.
         if self._state_sizes.get(update.optimizer) != (size := len(update.optimizer.state)):
             self._state_sizes[update.optimizer] = size

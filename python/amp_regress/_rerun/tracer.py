@@ -13,6 +13,7 @@ from amp_regress._core import checks, diagnosis
 from amp_regress._observe.events import Listener, Update
 from amp_regress._observe.model import ModelView, parameters_of
 from amp_regress._observe.penalty import GradientPenalty
+from amp_regress._observe.watch_feed import note_learning_rates
 from amp_regress._rerun.scaling import Scaling
 from amp_regress._torch.scalers import scale_of
 from amp_regress._torch.tensors import norms_of, unobserved, values_of
@@ -32,7 +33,7 @@ class Tracer(Listener):
         """On the gradients, as the loop finds them after the backward pass."""
         self.scaling: Scaling | None = None
         self.watch: diagnosis.Watch | None = None
-        """Is told of the loss scale."""
+        """Is told of the loss scale and the learning rates."""
         self.penalty = GradientPenalty()
         self._view, self._weights = view, _WeightChanges()
         self._should_hold_schedule = False
@@ -80,6 +81,8 @@ class Tracer(Listener):
         self.on_scaler_step(update.scaler, update.optimizer)
         self.updated.append(update.optimizer)
         self._weights.meet(update.optimizer)
+        if self.watch is not None:
+            note_learning_rates(self.watch, update.optimizer)
 
     def after_update(self, update: Update) -> None:
         self._should_hold_schedule = update.skipped

@@ -15,7 +15,7 @@ class SignDescent(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for weight in self.param_groups[0]["params"]:
-            sign_step(weight, weight.grad, self.defaults["lr"])
+            sign_step(weight, weight.grad, self.param_groups[0]["lr"])
 
 
 @pytest.mark.parametrize(("rate", "kinds"), [(1e-6, ["lost_updates"]), (1e-3, [])])

@@ -193,7 +193,7 @@ const TapeOp* last_adjustment(const TapeOp& write, const Tape& tape) {
 
 std::vector<StateChange> changes_along(const std::vector<Link>& links, const Tape& tape,
                                        const ValuePairs& differences,
-                                       const std::vector<bool>& is_noisy) {
+                                       const std::vector<bool>& is_noisy, double growth) {
   std::vector<StateChange> changes;
   const std::set<const TapeOp*> compensated = compensated_ops(links, differences);
   const TapeOperand* before = links[0].base;
@@ -207,6 +207,7 @@ std::vector<StateChange> changes_along(const std::vector<Link>& links, const Tap
     }
     StateChange change{
         .op = &op,
+        .growth = growth,
         .keeps_source = op.role == Role::copy && is_final(tape.values[link.base->value]),
         .decay = decay_of(link)};
     for (std::size_t i = 0; i < op.result.sample.size(); ++i) {
@@ -231,6 +232,9 @@ void StateChange::add(double before, double exact, double after) {
   error_in_fp32 += std::pow(static_cast<float>(exact) - exact, 2);
   if (after != before) return;
   lost += size;
+  if (growth == 1 || round_to(op->result.format, before + growth * (exact - before)) == before) {
+    lost_for_good += size;
+  }
   largest_lost = std::max(largest_lost, size);
 }
 
@@ -251,7 +255,7 @@ Site StateChanges::site_of(const TapeOp& op) const {
   return site;
 }
 
-std::vector<StateChanges> state_changes_in(const Tape& tape) {
+std::vector<StateChanges> state_changes_in(const Tape& tape, double rate_growth) {
   const std::vector<bool> is_noisy = values_with_fresh_noise(tape);
   const ValuePairs differences = kept_differences(tape);
   std::vector<StateChanges> all;
@@ -268,7 +272,8 @@ std::vector<StateChanges> state_changes_in(const Tape& tape) {
     const std::vector<Link> links = links_behind(tape, last, result.first, searched);
     if (links.empty()) continue;
     StateChanges state{.state = is_in_place ? &first : &tape.values[links[0].base->value]};
-    state.changes = changes_along(links, tape, differences, is_noisy);
+    state.changes = changes_along(links, tape, differences, is_noisy,
+                                  state.state->is_trained ? rate_growth : 1);
     if (state.changes.size() >= 2 && !state.state->is_trained) state.net = net_change_of(links);
     // Unless it is a slow average, that is most likely the module's input.
     if (last.in_module && !state.state->owner && state.net.op == nullptr) continue;

@@ -13,9 +13,11 @@ namespace amp_regress {
 /// One rounding on the way from a state's old values to its new ones.
 struct StateChange {
   const TapeOp* op = nullptr;
+  double growth = 1;  ///< The factor by which a warm-up will yet enlarge the changes.
   /// Sums of magnitudes over the sample: of the exact changes, and of those that changed nothing.
   double wanted = 0;
   double lost = 0;
+  double lost_for_good = 0;  ///< The part of `lost` that would be lost after that growth too.
   double largest_lost = 0;
   double count = 0;  ///< Of the exact changes that are not 0.
   /// Sums of squares: of the exact changes, of their errors, and of the errors that fp32 would
@@ -44,6 +46,7 @@ struct StateChanges {
 
 /// A state is changed in place, by copying a result back, or by putting a result in its stead.
 /// Roundings that are stochastic, or whose remainder is kept, are left out.
-std::vector<StateChanges> state_changes_in(const Tape& tape);
+/// `rate_growth` is the `growth` of the changes to trained weights.
+std::vector<StateChanges> state_changes_in(const Tape& tape, double rate_growth);
 
 }  // namespace amp_regress
