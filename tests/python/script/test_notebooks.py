@@ -1,6 +1,7 @@
 """`check` on an .ipynb, the cell magic, and how results display in a notebook."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -116,6 +117,17 @@ def test_the_magic_takes_a_model_of_an_earlier_cell(cell):
     step = "net(torch.randn(64, 8).bfloat16()).sum().backward(); optimizer.step(); net.zero_grad()"
     answer = json.loads(cell(f"%%amp_regress\nfor _ in range(20): {step}").result.to_json())
     assert answer["findings"][0]["kind"] == "lost_updates"
+
+
+def test_the_rule_that_a_cell_is_offered_holds_when_it_runs_again(cell):
+    cell("net = Net().bfloat16(); optimizer = torch.optim.SGD(net.parameters(), 1e-6)")
+    step = "net(torch.randn(64, 8).bfloat16()).sum().backward(); optimizer.step(); net.zero_grad()"
+    first = cell(f"%%amp_regress\nfor _ in range(5): {step}")
+    rule = re.search(r'such as "(.*)"', repr(first.result))[1]
+    assert rule == f"lost_updates <cell-{first.execution_count}>:2"
+    again = cell(f"%%amp_regress --allow '{rule}'\nfor _ in range(5): {step}").result
+    assert json.loads(again.to_json())["findings"] == []
+    assert "Allowed: lost_updates" in repr(again)
 
 
 def test_a_cell_that_raises_still_raises_after_its_verdict(cell):

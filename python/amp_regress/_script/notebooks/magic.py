@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 import shlex
 import tempfile
 from dataclasses import dataclass
@@ -66,7 +67,7 @@ def register(shell: Any) -> None:
 
 def check_cell(shell: Any, line: str, cell: str) -> CellVerdict:
     plan = _plan_of(line)
-    name = f"<cell {shell.execution_count}>"
+    name = f"<cell-{shell.displayhook.prompt_count}>"
     remember(name, f"%%amp_regress {line}\n{cell}")
     ahead = 1 + cell[: len(cell) - len(cell.lstrip())].count("\n")
     code = compile("\n" * ahead + shell.transform_cell(cell), name, "exec", dont_inherit=True)
@@ -111,7 +112,9 @@ def _plan_of(line: str) -> Plan:
         given = parser.parse_args(shlex.split(line, comments=False))
         name = given.emulate or (None if torch.cuda.device_count() > 0 else DEFAULT_GPU)
         profile = name and emulate(name).gpu.profile
-        return Plan(profile, given.steps, allow_rules(given.allow), is_private=False, is_cell=True)
+        # A cell has another number each time that it runs.
+        rules = [re.sub(r"<cell-\d+>", "<cell-*>", each) for each in allow_rules(given.allow)]
+        return Plan(profile, given.steps, rules, is_private=False, is_cell=True)
     except ValueError as error:
         raise UsageError(str(error)) from None
 
