@@ -54,8 +54,12 @@ std::string_view breakdown_in_words(const Explanation& run) {
 }
 
 std::string what_was_run(const Explanation& run) {
-  const std::string place = fmt::format("on {} {}{}", run.emulated ? "an emulated" : "the", run.gpu,
-                                        run.ranks > 1 ? fmt::format(", {} ranks", run.ranks) : "");
+  // A healthy run's verdict says so itself.
+  const bool tells_of_interrupt = run.interrupted && standing_of(run) != Standing::healthy;
+  const std::string place =
+      fmt::format("on {} {}{}{}", run.emulated ? "an emulated" : "the", run.gpu,
+                  run.ranks > 1 ? fmt::format(", {} ranks", run.ranks) : "",
+                  tells_of_interrupt ? ", then interrupted" : "");
   if (run.steps == 0) return fmt::format("before its first step ({})", place);
   const char* const one = run.is_training ? "step" : "forward pass";
   const char* const many = run.is_training ? "steps" : "forward passes";

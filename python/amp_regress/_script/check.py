@@ -67,6 +67,7 @@ class Check:
             meanwhile.look(tells_progress=self.ranks.rank == 0)
 
         run.wait(look)
+        meanwhile.take_back_what_is_refuted()
 
     def _verdict(
         self, seen: Seen, rerunner: Rerunner, was_interrupted: bool, seconds: float

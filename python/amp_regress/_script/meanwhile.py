@@ -1,5 +1,6 @@
 """What a check says while its command runs: what it has found, and how far the command is."""
 
+import contextlib
 import math
 import os
 import textwrap
@@ -21,6 +22,29 @@ _MOST_SECONDS_BETWEEN_PROGRESS = 300
 _LINE_ABOVE = "\x1bD\x1b[A\x1b7\x1b[L\r{}\x1b8\x1b[B"
 
 
+class Progress:
+    """On a terminal, says now and then how far a run is on its way to `limit` steps."""
+
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        limit: int | None,
+        stream: TextIO,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._mailbox, self._limit, self._stream = mailbox, limit, stream
+        self._clock, self._began = clock, clock()
+        self._due_at = self._began + SECONDS_BEFORE_PROGRESS if stream.isatty() else math.inf
+
+    def look(self) -> None:
+        if (now := self._clock()) < self._due_at:
+            return
+        if positions := self._mailbox.read("positions").values():
+            latest = max(positions, key=lambda each: (each.is_training, each.time))
+            _say(self._stream, progress_text(latest, self._limit, now))
+            self._due_at = now + min(now - self._began, _MOST_SECONDS_BETWEEN_PROGRESS)
+
+
 class Meanwhile:
     """`limit` is that of `--steps`, and `explain` says what one report shows."""
 
@@ -33,37 +57,41 @@ class Meanwhile:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._mailbox, self._limit, self._explain = mailbox, limit, explain
-        self._stream, self._clock, self._began = stream, clock, clock()
-        self._is_terminal = stream.isatty()
-        self._progress_at = self._began + SECONDS_BEFORE_PROGRESS
-        self._advice_at = self._began + SECONDS_BEFORE_ADVICE
+        self._stream, self._clock = stream, clock
+        self._delay = SECONDS_BEFORE_NEWS_ON_A_TERMINAL if stream.isatty() else SECONDS_BEFORE_NEWS
+        self._progress = Progress(mailbox, limit, stream, clock)
+        self._advice_at = clock() + SECONDS_BEFORE_ADVICE
         self._newest: dict[str, int] = {}
         """By name: the time of the latest report that was looked at."""
         self._news: dict[str, dict[str, tuple[str, float]]] = {}
         """By report and by place: the words, and since when they are known."""
-        self._said: set[str] = set()
+        self._said: dict[str, str] = {}
 
     def look(self, tells_progress: bool = True) -> None:
         """Of a launcher's several checks, one tells the progress of all."""
+        self.take_back_what_is_refuted()
         now = self._clock()
-        self._gather_news(now)
-        delay = SECONDS_BEFORE_NEWS_ON_A_TERMINAL if self._is_terminal else SECONDS_BEFORE_NEWS
         for news in self._news.values():
             for place, (words, since) in news.items():
-                if place not in self._said and now >= since + delay:
-                    self._said.add(place)
-                    self._say(f"{words}; the command goes on, and Ctrl-C ends it")
+                if place not in self._said and now >= since + self._delay:
+                    self._said[place] = words
+                    _say(self._stream, f"{words}; the command goes on, and Ctrl-C ends it")
         if not tells_progress:
             return
-        if self._is_terminal and now >= self._progress_at and (position := self._position()):
-            self._say(progress_text(position, self._limit, now))
-            self._progress_at = now + min(now - self._began, _MOST_SECONDS_BETWEEN_PROGRESS)
+        self._progress.look()
         if now >= self._advice_at:
             self._advice_at = math.inf
             option = "a smaller --steps" if self._limit else "--steps N"
-            self._say(f"Ctrl-C gives the verdict so far, and {option} ends the command sooner")
+            advice = f"Ctrl-C gives the verdict so far, and {option} ends the command sooner"
+            _say(self._stream, advice)
 
-    def _gather_news(self, now: float) -> None:
+    def take_back_what_is_refuted(self) -> None:
+        self._gather_news()
+        known = {place for news in self._news.values() for place in news}
+        for place in [each for each in self._said if each not in known]:
+            _say(self._stream, f"later steps did not bear this out: {self._said.pop(place)}")
+
+    def _gather_news(self) -> None:
         for name, report in self._mailbox.read("reports").items():
             if self._newest.get(name) == report.time_ns:
                 continue
@@ -74,28 +102,22 @@ class Meanwhile:
                 found[f"{fault.file}:{fault.line}"] = fault.summary()
             for each in so_far.findings:
                 found[f"{each.file}:{each.line} {each.kind}"] = str(each)
-            # What a later step has refuted is dropped.
             self._news[name] = {
-                place: known.get(place, (text.partition("\n")[0], now))
+                place: known.get(place, (text.partition("\n")[0], self._clock()))
                 for place, text in found.items()
             }
 
-    def _position(self) -> Position | None:
-        positions = self._mailbox.read("positions").values()
-        return max(positions, key=lambda each: (each.is_training, each.time), default=None)
 
-    def _say(self, text: str) -> None:
-        text = diagnosis.printable(f"amp_regress: {text}")
-        try:
-            if self._is_terminal and os.environ.get("TERM", "dumb") != "dumb":
-                width = os.get_terminal_size(self._stream.fileno()).columns or 80
-                lines = textwrap.wrap(text, max(width - 1, 20), subsequent_indent="  ")
-                self._stream.write("".join(map(_LINE_ABOVE.format, lines)))
-            else:
-                self._stream.write(f"{text}\n")
-            self._stream.flush()
-        except OSError:
-            pass  # The command must go on without a terminal.
+def _say(stream: TextIO, text: str) -> None:
+    text = diagnosis.printable(f"amp_regress: {text}")
+    with contextlib.suppress(OSError):  # The command must go on without a terminal.
+        if stream.isatty() and os.environ.get("TERM", "dumb") != "dumb":
+            width = os.get_terminal_size(stream.fileno()).columns or 80
+            lines = textwrap.wrap(text, max(width - 1, 20), subsequent_indent="  ")
+            stream.write("".join(map(_LINE_ABOVE.format, lines)))
+        else:
+            stream.write(f"{text}\n")
+        stream.flush()
 
 
 def progress_text(position: Position, limit: int | None, now: float) -> str:

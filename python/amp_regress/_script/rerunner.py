@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from amp_regress._patches.patch import Patch
 from amp_regress._script import sandbox
 from amp_regress._script.coverage import ended_with
 from amp_regress._script.mailbox import VARIABLE, Mailbox, Plan
+from amp_regress._script.meanwhile import Progress
 from amp_regress._script.options import Command
 from amp_regress._script.processes.server import Server
 from amp_regress._script.report import Process, Report, Request, Result
@@ -104,7 +106,10 @@ class Rerunner:
 
     def _wait(self, run: Run, request: Request, ranks: int, seconds: float) -> list[Report]:
         deadline = time.monotonic() + seconds
+        progress = Progress(run.mailbox, request.steps, sys.stderr)
         while True:
+            if threading.current_thread() is threading.main_thread():
+                progress.look()
             is_over = time.monotonic() > deadline or self.is_cancelled.is_set() or run.is_over()
             reports = [x for x in run.reports() if x.stage == request.stage and x.is_final]
             if is_over or len(reports) >= ranks:

@@ -61,6 +61,7 @@ ERROR = diagnosis.RaisedError("OSError", "no \x1b[2J room", (__file__, 1), None)
         ("sound", {"reproduced": True}, 1, "healthy", "the recorded spike came again"),
         ("sound", {"interrupted": True}, 130, "healthy", "interrupted, with no fault so far"),
         ("overflow", {"unseen": "it chose the CPU"}, 1, "nonfinite_loss", "loss is not finite"),
+        ("overflow", {"interrupted": True}, 130, "nonfinite_loss", ", then interrupted)"),
         ("backing off", {}, 2, "stalled", "the scaler skipped all 2 steps"),
         ("idle", {}, 2, None, "nothing to check"),
         ("idle", {"error": ERROR, "is_command": True}, 1, "error", "failed before its first step"),

@@ -119,6 +119,37 @@ def test_a_log_gets_each_finding_that_lasts_and_the_advice_once(tmp_path):
     ]
 
 
+def test_a_finding_that_was_told_is_taken_back_when_it_goes(tmp_path):
+    watched = Watched(tmp_path, log := io.StringIO())
+    watched.mailbox.post("reports", "1", report(1, 7))
+    watched.look_at(1, 12)
+    watched.mailbox.post("reports", "1", report(2))
+    watched.look_at(13, 30)
+    assert log.getvalue().splitlines()[1:] == [
+        "amp_regress: later steps did not bear this out: a.py:7: lost"
+    ]
+
+
+def test_a_fault_is_told_while_gradients_accumulate(project):
+    """The script takes its step only after it has read of its fault."""
+    script = """
+import time, torch
+model = torch.nn.Linear(8, 8).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for size in (1, 1e6):
+    with torch.autocast("cuda", torch.float16):
+        model(torch.full((2, 8), size, device="cuda") * 1.0).mean().backward()
+for _ in range(600):
+    if "goes on" in open("../stderr").read():
+        print("told ahead of the step")
+        break
+    time.sleep(0.1)
+optimizer.step()
+"""
+    project.write("train.py", script)
+    assert "told ahead of the step" in project.run("train.py", 1).stdout
+
+
 def test_a_fault_is_told_while_the_command_runs(project):
     """The script waits until it has read of its fault."""
     wait = """

@@ -77,9 +77,7 @@ class FollowedThread(Listener):
         if plan.traces_ops and self._request is None:
             self._op_tracer = ScriptOpTracer(run, self._append_to_trace)
             run.last_listeners.append(self._op_tracer)
-        run.last_listeners.append(self)
-        if self._request is None:
-            run.last_listeners.append(PositionFeed(mailbox, run.steps))
+        run.last_listeners += (self, PositionFeed(mailbox, run.steps))
         run.observe(changes)
 
     @property
@@ -132,8 +130,19 @@ class FollowedThread(Listener):
 
     def after_module(self, name: str, call: Call, output: Any) -> None:
         """A server's thread may wait for ever after its last forward pass."""
-        if "." not in name and not self._run.steps.is_training:
+        if "." not in name and (not self._run.steps.is_training or self._has_untold_fault):
             self._report_news()
+
+    def after_backward(self) -> None:
+        """With gradient accumulation, the step's end may be hours away."""
+        if self._has_untold_fault:
+            self._report_news()
+
+    @property
+    def _has_untold_fault(self) -> bool:
+        if self._request is not None or self._told_of_fault:
+            return False
+        return self._run.watch.first_fault() is not None
 
     def _begin(self) -> None:
         if (self._has_begun and self._pid == os.getpid()) or get_worker_info() is not None:
