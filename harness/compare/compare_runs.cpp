@@ -8,6 +8,7 @@
 #include <set>
 
 #include "harness/compare/judge/allowances.h"
+#include "harness/compare/judge/by_module.h"
 #include "harness/compare/judge/drift.h"
 #include "harness/compare/judge/origin.h"
 #include "harness/compare/judge/passes.h"
@@ -266,6 +267,7 @@ std::optional<RunDifference> Comparison::judge(const PairedStep& step) {
   if (diff_.verdict == Relation::identical) {
     diff_.verdict = Relation::rounding;
     diff_.first_difference = first_other_bits(step);
+    diff_.modules = distances_by_module(step);
   }
   return std::nullopt;
 }
@@ -276,6 +278,7 @@ bool Comparison::goes_on_after(const PairedStep& step) {
   } else if (const auto found = judge(step)) {
     diff_.verdict = Relation::different;
     diff_.first_difference = found;
+    diff_.modules = distances_by_module(step);
     ++diff_.compared_steps;
     const bool is_named = diff_.resumed && !diff_.resumed->not_restored.empty();
     if (!is_named) note_lost_state(*found);
@@ -338,6 +341,7 @@ void judge_ends(const StoredRun& a, const StoredRun& b, int offset, bool is_gold
   }
   if (text.empty() || diff.verdict == Relation::different) return;
   diff.verdict = Relation::different;
+  diff.modules.clear();
   diff.first_difference = {.step = end, .phase = "start", .kind = "length", .text = text};
 }
 

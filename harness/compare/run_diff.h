@@ -39,6 +39,13 @@ struct RunDifference {
   [[nodiscard]] const DiffPlace& place() const { return is_in_a ? a : b; }
 };
 
+/// How far B is from A, relative to their L2 norm.
+struct ModuleDistance {
+  std::string module;
+  std::optional<double> output;
+  std::optional<double> gradient;
+};
+
 struct DiffSide {
   std::string name;    ///< Its folder.
   int first_step = 0;  ///< As in A.
@@ -55,6 +62,7 @@ struct Resumption {
 struct RunDiff {
   Relation verdict = Relation::identical;
   std::optional<RunDifference> first_difference;  ///< For `rounding`, where the bits first differ.
+  std::vector<ModuleDistance> modules;            ///< In the step of that difference.
   DiffSide a;
   DiffSide b;
   bool is_of_calls = false;  ///< Of two functions, and so without steps.

@@ -86,6 +86,14 @@ RunPage page_of(const RunDiff& diff) {
     add_excerpt("B", first->b, passage);
     page.sections.push_back({.passages = {passage}});
     page.mark = {is_different ? "first difference" : "first bit that differs", first->step};
+    page.module_mark = page.mark->label;
+    page.reference = diff.is_of_calls ? "A" : fmt::format("A in step {}", first->step);
+    for (const ModuleDistance& one : diff.modules) {
+      page.modules.push_back({.module = one.module.empty() ? "(the model)" : one.module,
+                              .output_error = one.output,
+                              .gradient_error = one.gradient,
+                              .is_marked = !one.module.empty() && one.module == first->a.module});
+    }
   }
   page.sections.push_back(listed("Changed from A to B", diff.changes));
   page.sections.push_back(listed("Not compared", diff.not_compared));

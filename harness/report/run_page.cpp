@@ -104,7 +104,10 @@ Json figure_of(const std::optional<double>& value) {
 }
 
 Json plot_data(const RunPage& page) {
-  Json data{{"modules", Json::array()}, {"runs", Json::array()}};
+  Json data{{"modules", Json::array()},
+            {"runs", Json::array()},
+            {"reference", page.reference},
+            {"moduleMark", page.module_mark}};
   for (const ModuleRow& row : page.modules) {
     data["modules"].push_back({{"name", row.module},
                                {"output", figure_of(row.output_error)},

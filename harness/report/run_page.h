@@ -52,14 +52,14 @@ struct StepMark {
   int step = 0;
 };
 
-/// Errors are relative to fp32, and headroom is in bits below overflow.
+/// Errors are relative to the page's `reference`, and headroom is in bits below overflow.
 struct ModuleRow {
   std::string module;
   std::optional<double> output_error;
   std::optional<double> gradient_error;
   std::optional<double> forward_bits;
   std::optional<double> backward_bits;
-  bool is_marked = false;  ///< It has the fault or a finding.
+  bool is_marked = false;  ///< It has the fault, a finding or the first difference.
 };
 
 struct RunPage {
@@ -71,6 +71,8 @@ struct RunPage {
   std::vector<PageSection> sections;
   std::vector<std::string> notes;  ///< They end the summary.
   std::vector<ModuleRow> modules;  ///< In the order of the forward pass.
+  std::string reference = "fp32";
+  std::string module_mark = "fault or finding";
   std::vector<RunCurves> runs;
   std::optional<StepMark> mark;
 };

@@ -13,7 +13,7 @@ const bitsText = (bits) => (bits === undefined ? "–" : bits.toFixed(1));
 
 // Each figure has two quantities of a module.
 const depthFigures = [
-  { title: "Error against fp32", text: percentText, tick: percentText,
+  { title: `Error against ${data.reference}`, text: percentText, tick: percentText,
     quantities: [["output", "output", "Error of the output"], ["gradient", "gradients", "Error of the gradients"]] },
   { title: "Headroom, in bits below overflow", text: bitsText,
     quantities: [["forward", "forward", "Bits to overflow, forward"], ["backward", "backward", "Bits to overflow, backward"]] },
@@ -70,7 +70,7 @@ function depthPlots(width, start) {
     (onStep) => depthFigures.map((figure) => plot({ ...figure, events, steps, width, ticks, onStep, by: "module" })));
   return [
     plots.map((node, index) => [node, legend([
-      depthFigures[index].lines.map(lineKey), events.length > 0 && eventKey("first-bad", "fault or finding")])]),
+      depthFigures[index].lines.map(lineKey), events.length > 0 && eventKey("first-bad", data.moduleMark)])]),
     scrubber,
   ];
 }
@@ -83,7 +83,7 @@ function depthSection(width) {
     html("summary", {}, `All ${counted(count, "module")}`));
   return html("section", { id: "depth" },
     html("h2", {}, "Through the model"),
-    html("p", {}, "In the order of the forward pass. ",
+    html("p", {}, `Errors are against ${data.reference}, and modules in the order of the forward pass. `,
       rise?.to >= leastNotableError && ["The error rises most in ", html("code", {}, breakable(data.modules[rise.index].name)),
                `, from ${percentText(rise.from)} to ${percentText(rise.to)}.`]),
     count <= mostInTable ? moduleTable() : [depthPlots(width, rise?.index ?? 0), table]);

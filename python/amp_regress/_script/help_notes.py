@@ -61,7 +61,8 @@ notebooks:
   and shell lines need IPython. In a running notebook, `%load_ext amp_regress`
   adds the cell magic `%%amp_regress`, which takes --emulate, --steps and
   --allow, and shows the verdict below the cell. That cell really runs: it
-  trains your model, and writes its files.
+  trains your model, and writes its files. The emulated GPU exists only inside
+  checked cells, so move the model to it in one of them.
 
 comparing runs:
   amp_regress check --trace-ops --out before python train.py

@@ -174,3 +174,16 @@ def test_source_that_comes_again_is_cut_to_its_marked_line(project, page_of):
     first, second = page.each("pre")
     assert "class Square" in first
     assert second == page.each("mark")[0]
+
+
+def test_a_diff_shows_in_which_module_the_runs_part(project, page_of):
+    project.write("train.py", TRAINING.replace("(x * x)", "(x * x * float(sys.argv[2]))"))
+    project.run("--steps 2 --golden golden --accept train.py 1 1", 0)
+    page = page_of(project.run("--steps 2 --golden golden train.py 1 9", 1), "diff.html")
+    assert page.one("#depth p").text.startswith("Errors are against A in step 0,")
+    assert page.each("#depth tbody th")[:3] == ["stem", "square", "head"]
+    assert page.each("tr.marked th") == ["square"]
+    stem, square = page.each("#depth tbody td:first-of-type")[:2]
+    assert stem == "0%"
+    assert float(square.removesuffix("%")) > 10
+    assert_fits(page)
