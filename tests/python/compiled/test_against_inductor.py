@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch._inductor.config
+import torch._inductor.lowering
 from compiled_programs import PROGRAMS, disagreement
 
 from amp_regress import emulate
@@ -27,6 +28,20 @@ def emulated(program, is_compiled=True):
         return program.results(compiled if is_compiled else program.function, "cuda")
 
 
+@pytest.fixture
+def numbers_as_on_a_gpu(monkeypatch):
+    """Only for the CPU, newer releases round the number in `x + 1e-12` to the dtype of x."""
+    promote = torch._inductor.lowering.promote_constants
+
+    def without_rounding(*args, round_scalars_to_tensor_dtype=False, **kwargs):
+        return promote(*args, **kwargs)
+
+    monkeypatch.setattr(torch._inductor.lowering, "promote_constants", without_rounding)
+    with torch._inductor.config.patch(fx_graph_cache=False):  # Its keys know nothing of this.
+        yield
+
+
+@pytest.mark.usefixtures("numbers_as_on_a_gpu")
 @pytest.mark.filterwarnings("ignore")  # Inductor's own.
 @pytest.mark.parametrize(
     "name", PROGRAMS if os.environ.get("AMP_REGRESS_ALL_PROGRAMS") else ALWAYS_COMPILED
