@@ -50,7 +50,9 @@ jobs:
           - diff_errors diff_cost diff_regressions
           - mutations
           - newest_pytorch cpp_package
-          - recipes
+          - recipes inductor oldest_pytest
+          - breadth
+          - sound_runs gate_errors
           - wheel
           - python_package
           - python_source
