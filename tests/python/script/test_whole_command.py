@@ -216,7 +216,7 @@ def test_private_files_are_named_and_no_earlier_ones_are_lost(project):
         (["train.py", "--seed", "x"], "python train.py --seed x"),
     ],
 )
-def test_a_command_without_check_gets_the_line_to_type(build, words, advice):
+def test_a_bare_command_through_the_program_gets_the_line_to_type(build, words, advice):
     done = subprocess.run([build / "bin/amp_regress", *words], capture_output=True, text=True)
     assert (done.returncode, done.stderr.splitlines()[-1]) == (2, f"  amp_regress check {advice}")
 
